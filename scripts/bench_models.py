@@ -15,8 +15,10 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +26,13 @@ import torch
 import tvm
 import tvm_ffi
 from tabulate import tabulate
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.profiler import ProfilerActivity, profile
 
 import byoc
 from byoc.codegen.gpu import local_gpu
 from byoc.frontends.torch_import import import_program
+from byoc.frontends.torch_layouts import as_stored
 from byoc.remainder import cuda_source
 from byoc.rewrites import batch_norm
 from byoc.tvm_kernels import cuda_target
@@ -40,19 +44,23 @@ CONTENDERS = ("byoc", "eager", "compile", "tvm")
 SIZES = ("latency", "throughput")
 MOST_ERROR_OVER_EAGER = 1.5
 GRACE_SECONDS = 20
+PROFILED_REPLAYS = 3
 
 
 class OutOfTime(BaseException):
     """No Exception, since compilers catch those and go on."""
 
 
-def kernels_of(replay: Callable[[], Any]) -> list[tuple[str, int, float]]:
-    """Name, launches and microseconds. A kernel that starts early counts while it waits."""
+def kernels_of(replay: Callable[[], Any]) -> list[tuple[str, float]]:
+    """Each launch, with the microseconds from the end of the one before, since they overlap."""
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-        replay()
+        for _ in range(PROFILED_REPLAYS):
+            replay()
         torch.cuda.synchronize()
-    rows = [(e.key, e.count, e.device_time_total) for e in recorded.key_averages()]
-    return sorted((row for row in rows if row[2]), key=lambda row: -row[2])
+    launches = [event for event in recorded.events() if event.device_type.name == "CUDA"]
+    launches.sort(key=lambda event: event.time_range.end)
+    times = [(b.name, b.time_range.end - a.time_range.end) for a, b in pairwise(launches)]
+    return times[-(len(launches) // PROFILED_REPLAYS) :]
 
 
 class Case:
@@ -66,6 +74,9 @@ class Case:
         self.model = model.to("cuda", architecture.dtype)
         batch, length = (2, 32) if args.tiny else getattr(architecture, size)
         self.inputs = tuple(x.cuda() for x in architectures.inputs(model, batch, length, masked))
+        if args.channels_last and architecture.takes_images:
+            self.model.to(memory_format=torch.channels_last)
+            self.inputs = (self.inputs[0].contiguous(memory_format=torch.channels_last),)
         self.row: dict[str, Any] = {"model": name, "size": f"{batch}x{length}"}
         self.replays: dict[str, Callable[[], Any]] = {}
         self._kept: list[Any] = []
@@ -133,7 +144,7 @@ class Case:
             executable = tvm.compile(batch_norm.rewrite(imported.mod), target)
         finally:
             tvm_ffi.remove_global_func("tvm_callback_cuda_postproc")
-        tensors = (*self.inputs, *imported.weights)
+        tensors = map(as_stored, (*self.inputs, *imported.weights), imported.orders)
         graph = byoc.CudaGraph(executable, *(tvm_ffi.from_dlpack(t.detach()) for t in tensors))
         self.replays["tvm"] = graph.replay
         result = [torch.from_dlpack(tensor) for tensor in graph.replay()]
@@ -160,6 +171,8 @@ def work(pipe: Any, name: str, size: str, args: argparse.Namespace, lock: Path) 
     torch.backends.cudnn.benchmark = True
     signal.signal(signal.SIGALRM, _out_of_time)
     autotune_one_at_a_time(lock)
+    # Processes that share Inductor's cache overwrite each other's timings.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache_dir(), f"{name}-{size}")
     with torch.no_grad():
         case = Case(name, size, args)
         pipe.send("built")
@@ -172,7 +185,7 @@ def run_group(cases: list[tuple[str, str]], args: argparse.Namespace, lock: Path
     context = multiprocessing.get_context("spawn")
     args.deadline, workers = time.time() + args.build_seconds, {}
     threads = max(1, len(os.sched_getaffinity(0)) // len(cases))
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(threads)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
     for case in cases:
         ours, theirs = context.Pipe()
         workers[case] = ours, context.Process(target=work, args=(theirs, *case, args, lock))
@@ -246,7 +259,11 @@ def print_table(rows: list[dict[str, Any]]) -> None:
 def print_kernels(row: dict[str, Any]) -> None:
     for contender in CONTENDERS:
         if kernels := row.get(contender, {}).get("kernels"):
-            lines = [(name[:90], count, total, total / count) for name, count, total in kernels]
+            by_name = defaultdict(list)
+            for name, microseconds in kernels:
+                by_name[name[:90]].append(microseconds)
+            lines = [(name, len(t), sum(t), statistics.mean(t)) for name, t in by_name.items()]
+            lines.sort(key=lambda line: -line[2])
             print(f"\n{row['model']} {row['size']}, {contender}")
             print(tabulate(lines, ["kernel", "launches", "µs", "each"], floatfmt=".1f"))
 
@@ -262,6 +279,7 @@ def main() -> int:
     parser.add_argument("--tune", action="store_true", help="tune first; use it with --jobs 1")
     parser.add_argument("--records", help="byoc's tuning records")
     parser.add_argument("--profile", action="store_true", help="list each kernel's time")
+    parser.add_argument("--channels-last", action="store_true", help="of images and filters")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to try the script")
     parser.add_argument("--json", type=Path, help="write the results to this file as they come")
     args = parser.parse_args()

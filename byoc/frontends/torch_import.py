@@ -22,6 +22,7 @@ from ..codegen.errors import ByocError, Unsupported
 from .building import Emitter, dtype_of, has_shape, is_tensor, same_shape, shape_of
 from .failures import abandoned_on_error, first_line
 from .shapes import Shapes, fixed_sizes
+from .torch_layouts import Order, as_declared, memory_order
 from .torch_operators import CONVERTERS, REFUSED
 from .torch_sizes import Sizes, assumptions, expression
 from .torch_values import Site, constant, dtype_name
@@ -36,6 +37,7 @@ class Imported:
     """`main` takes the tensors among `inputs` and then `weights`, and returns a flat tuple.
 
     `inputs` and `outputs` are the program's own, flattened: fake tensors, or fixed values.
+    `orders` says for each of `main`'s parameters how the axes of its tensor must be permuted.
     """
 
     mod: tvm.IRModule
@@ -43,6 +45,7 @@ class Imported:
     outputs: list[Any]
     weights: list[Any]
     assumptions: list[Any]
+    orders: list[Order]
 
 
 def _name_of(node: fx.Node) -> str:
@@ -224,7 +227,10 @@ def _renamed(conditions: list[Any], before: dict[str, Any], after: dict[str, Any
 def import_program(
     exported: Any, shapes: Shapes | None = None, *, bind_weights: bool = False
 ) -> Imported:
-    """With `bind_weights`, the weights become constants, and `main` takes only the inputs."""
+    """With `bind_weights`, the weights become constants, and `main` takes only the inputs.
+
+    Without, `main` takes each tensor as its example lies in memory.
+    """
     try:
         return _import(exported, shapes or {}, bind_weights)
     except Unsupported as reason:
@@ -256,11 +262,13 @@ def _import(exported: Any, shapes: Shapes, bind_weights: bool) -> Imported:
             sizes.define(size, given if isinstance(given, str) else f"{name}_{axis}")
     assumed = [c for c in _renamed(assumed, traced, inputs) if sizes.knows(c)]
 
+    passed = tensors if bind_weights else tensors | weights
+    orders = {name: None if bind_weights else memory_order(t) for name, t in passed.items()}
+
     def parameter(name: str, tensor: Any) -> Any:
-        shape = [sizes(size) for size in tensor.shape]
+        shape = [sizes(tensor.shape[axis]) for axis in orders[name] or range(tensor.ndim)]
         return relax.Var(name, relax.TensorType(shape, dtype_name(tensor.dtype)))
 
-    passed = tensors if bind_weights else tensors | weights
     params = {name: parameter(name, tensor) for name, tensor in passed.items()}
     # Tied weights are one tensor, and stay one constant.
     as_constant = functools.cache(constant)
@@ -282,12 +290,14 @@ def _import(exported: Any, shapes: Shapes, bind_weights: bool) -> Imported:
                 if sizes(condition) is False:
                     raise ByocError(f"the model needs {describe(condition, tensors)}")
                 Emitter(builder).require(sizes(condition))
-            values = importer.translate(module, inputs | params | bound)
+            given = {name: as_declared(builder, p, orders[name]) for name, p in params.items()}
+            values = importer.translate(module, inputs | given | bound)
             results = values[0] if bind_weights and len(values) == 1 else relax.Tuple(values)
             result = builder.emit_output(results) if dataflow else results
         builder.emit_func_output(result)
     mod = relax.transform.DeadCodeElimination()(builder.get())
-    return Imported(mod, inputs, outputs, [] if bind_weights else list(weights.values()), assumed)
+    kept = [] if bind_weights else list(weights.values())
+    return Imported(mod, inputs, outputs, kept, assumed, list(orders.values()))
 
 
 def declared_shapes(tensors: dict[str, Any]) -> dict[str, list[Any]]:

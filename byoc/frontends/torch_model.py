@@ -20,6 +20,7 @@ from .failures import first_line
 from .torch_graphs import Graphs
 from .torch_import import Imported, import_program
 from .torch_inputs import InputCheck
+from .torch_layouts import as_stored
 
 _ALLOCATOR = "byoc.torch.allocate"
 _ALIGNMENT = 64  # what TVM's kernels assume
@@ -126,7 +127,8 @@ class CompiledModel:
             # Any stream may still be reading the old tensors, or come to read the new ones.
             wait = torch.cuda.synchronize if on_gpu else lambda: None
             wait()
-            self._prepared = self._run(self._vm["main" + TRANSFORM_SUFFIX], weights)
+            stored = list(map(as_stored, weights, self.imported.orders[-len(weights) :]))
+            self._prepared = self._run(self._vm["main" + TRANSFORM_SUFFIX], stored)
             wait()
         self._prepared_from = states
         if self._graphs:
@@ -155,7 +157,8 @@ class CompiledModel:
         tensors = self._check(leaves)
         with self._lock, self._on_device():
             self._prepare_changed_weights()
-            run = functools.partial(self._graphs or self._launch, tensors)
+            stored = list(map(as_stored, tensors, self.imported.orders))
+            run = functools.partial(self._graphs or self._launch, stored)
             sources = [*tensors, *self.imported.weights] if torch.is_grad_enabled() else []
             source = next((tensor for tensor in sources if tensor.requires_grad), None)
             results = iter(run() if source is None else _WithoutGradient.apply(run, source))

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 
@@ -182,3 +183,19 @@ def test_a_replay_overwrites_no_result_that_is_still_held(monkeypatch):
     assert_same(held, [model(x + step)["y"][1:] for step in range(5)])
     model.scale.add_(1)
     assert_same(built(x), model(x))
+
+
+@both_devices
+def test_channels_last_tensors_are_read_in_place(device):
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(8, 16, 3), torch.nn.ReLU(), torch.nn.Conv2d(16, 8, 1)
+    model = torch.nn.Sequential(*layers).requires_grad_(False).double()
+    x = torch.randn(3, 8, 6, 5).to(device, memory_format=torch.channels_last)
+    fast = copy.deepcopy(model).to(device, torch.float32, memory_format=torch.channels_last)
+    batch = ({0: torch.export.Dim("batch")},)
+    built = byoc.from_torch(fast, x, dynamic_shapes=batch, cuda_graph=x.is_cuda)
+    assert built.imported.orders == [(0, 2, 3, 1), (0, 2, 3, 1), None, None, None]
+    for network in (model, fast):
+        network[0].weight.data.mul_(2)  # only sharing can show this
+    for given in (x, x[:1], x.contiguous(), x.flip(2)):
+        assert_same(built(given).cpu(), model(given.cpu().double()).float())
