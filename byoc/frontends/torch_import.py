@@ -290,8 +290,8 @@ def _import(exported: Any, shapes: Shapes, bind_weights: bool) -> Imported:
                 if sizes(condition) is False:
                     raise ByocError(f"the model needs {describe(condition, tensors)}")
                 Emitter(builder).require(sizes(condition))
-            given = {name: as_declared(builder, p, orders[name]) for name, p in params.items()}
-            values = importer.translate(module, inputs | given | bound)
+            seen = {name: as_declared(builder, p, orders[name]) for name, p in params.items()}
+            values = importer.translate(module, inputs | seen | bound)
             results = values[0] if bind_weights and len(values) == 1 else relax.Tuple(values)
             result = builder.emit_output(results) if dataflow else results
         builder.emit_func_output(result)
