@@ -21,6 +21,12 @@ def is_region(function: Any) -> bool:
     return isinstance(function, relax.Function) and function.attrs.get("Codegen") in LOWERINGS
 
 
+def composite_of(region: Any) -> Any:
+    """The function inside a `Codegen` function that holds its operators."""
+    (scope,) = Graph(region.body).by_op["scope"]
+    return scope.value
+
+
 def spec_of(function: Any) -> Spec:
     """The spec of a `Codegen` function, from the operators of the composite inside it."""
     outer = Graph(function.body)

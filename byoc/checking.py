@@ -14,7 +14,6 @@ from . import backend, tvm_kernels
 from .codegen.errors import ByocError
 from .frontends.dtypes import with_float_dtype
 from .partitioner import partition_for_cutlass
-from .patterns.graph import Graph
 from .runner import Runner, flattened
 
 _NARROW = ("float16", "bfloat16")
@@ -97,9 +96,8 @@ class Checked(NamedTuple):
 
 
 def _operators_of(region: Any) -> tvm.IRModule:
-    (composite,) = Graph(region.body).by_op["scope"]
-    plain = composite.value.without_attr("Composite").with_attr("global_symbol", "main")
-    return tvm.IRModule({"main": plain})
+    plain = backend.composite_of(region).without_attr("Composite")
+    return tvm.IRModule({"main": plain.with_attr("global_symbol", "main")})
 
 
 def run_checked(

@@ -76,6 +76,18 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_call_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--function", default="main", help="the function to call (default: main)")
+    command.add_argument(
+        "--size",
+        type=_size,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="the value of a symbolic size",
+    )
+
+
 def _add_build_options(command: argparse.ArgumentParser, default_arch: str, tune: bool) -> None:
     command.add_argument("--arch", help=f"sm_90a, sm_80, ... or cpu (default: {default_arch})")
     command.add_argument("--allow-tf32", action="store_true", help="let fp32 matmuls use TF32")
@@ -122,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_build_options(build, "this GPU", tune=True)
 
     run = add("run", "run a model or a built library", "run", f"{_MODEL_HELP}, or a library (.so)")
-    run.add_argument("--function", default="main", help="the function to call (default: main)")
+    _add_call_options(run)
     run.add_argument(
         "--input",
         type=_assignment,
@@ -132,21 +144,14 @@ def _parser() -> argparse.ArgumentParser:
         help="a parameter's value; the others get seeded random ones",
     )
     run.add_argument(
-        "--size",
-        type=_size,
-        action="append",
-        default=[],
-        metavar="NAME=N",
-        help="the value of a symbolic size",
-    )
-    run.add_argument(
         "--check", action="store_true", help="compare each region, then the result, with TVM's"
     )
     run.add_argument("--seed", type=int, default=0)
     run.add_argument("-o", "--output", metavar="FILE.npz", help="save the results")
     _add_build_options(run, "this GPU, or cpu without one", tune=True)
 
-    bench = add("bench", "time each distinct GEMM of a model on this GPU", "model")
+    bench = add("bench", "time each region on this GPU, beside its floor", "bench")
+    _add_call_options(bench)
     _add_build_options(bench, "this GPU", tune=True)
 
     add("patterns", "list the registry's entries, the one that wins first", "setup", None)

@@ -1,7 +1,6 @@
 """A function of a built library as one CUDA graph. It needs TVM's runtime, and not PyTorch."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import tvm_ffi
@@ -9,15 +8,8 @@ from cuda.bindings import driver
 from tvm.runtime.vm import VirtualMachine
 
 from .codegen.errors import ByocError
+from .codegen.gpu import checked
 from .signature import PREPARED_SUFFIX, TRANSFORM_SUFFIX
-
-
-def checked(returned: Sequence[Any]) -> Any:
-    """The value that a call of the driver returned, unless its status is an error."""
-    status, *values = returned
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise ByocError(f"the GPU reported {status.name}")
-    return values[0] if values else None
 
 
 class CudaGraph:

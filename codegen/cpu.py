@@ -32,7 +32,7 @@ def run_region(spec_json: str, *arguments: Any, open_channel: Callable[[], Any])
     symbols = [arguments[at].shape[axis] // by for at, axis, by in spec.symbol_sources()]
     arrays: list[np.ndarray] = []
     for tensor in spec.tensors:
-        shape = tuple(size.value(symbols) for size in tensor.shape)
+        shape = tensor.sizes(symbols)
         if tensor.argument is None:
             arrays.append(
                 np.frombuffer(tensor.data or b"", _numpy_type(tensor.dtype)).reshape(shape)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +12,21 @@ from .errors import ByocError
 
 HOPPER = "sm_90a"
 _KNOWN_CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
-_SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76  # CUdevice_attribute
+# CUdevice_attribute
+_CLOCK_KHZ, _SM_COUNT, _MEMORY_KHZ, _BUS_BITS, _L2_BYTES = 13, 16, 36, 37, 38
+_MAJOR, _MINOR = 75, 76
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """`megahertz` and `bandwidth`, in bytes per microsecond, are peaks; 0 if they are not known."""
+
     name: str
     capability: int
     sm_count: int
     l2_bytes: int
+    megahertz: float = 0
+    bandwidth: float = 0
 
     @property
     def arch(self) -> str:
@@ -37,6 +44,14 @@ def canonical_arch(name: str) -> str:
         known = ", ".join(canonical_arch(str(number)) for number in _KNOWN_CAPABILITIES)
         raise ByocError(f"cannot build for {name!r}: the targets are {known} and cpu")
     return HOPPER if parsed[1] == "90" else f"sm_{parsed[1]}"
+
+
+def checked(returned: Sequence[Any]) -> Any:
+    """The value that a call of cuda-bindings' driver returned, unless its status is an error."""
+    status, *values = returned
+    if status.name != "CUDA_SUCCESS":
+        raise ByocError(f"the GPU reported {status.name}")
+    return values[0] if values else None
 
 
 def tvm_device(index: int = 0) -> Any:
@@ -79,4 +94,7 @@ def local_gpu() -> Gpu | None:
     name = ctypes.create_string_buffer(256)
     driver.cuDeviceGetName(name, len(name), device)
     capability = attribute(_MAJOR) * 10 + attribute(_MINOR)
-    return Gpu(name.value.decode(), capability, attribute(_SM_COUNT), attribute(_L2_BYTES))
+    # Memory moves data on both edges of its clock.
+    bandwidth = 2 * attribute(_MEMORY_KHZ) / 1e3 * attribute(_BUS_BITS) / 8
+    sizes = attribute(_SM_COUNT), attribute(_L2_BYTES)
+    return Gpu(name.value.decode(), capability, *sizes, attribute(_CLOCK_KHZ) / 1e3, bandwidth)

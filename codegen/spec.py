@@ -3,11 +3,14 @@
 import base64
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from .dtypes import DTYPES
 from .errors import ByocError, Unsupported
+from .floor import Demand
 from .sizes import Shape, Size
 
 FORMAT_VERSION = 1
@@ -22,6 +25,12 @@ class Tensor:
     shape: Shape
     argument: int | None
     data: bytes | None = None
+
+    def sizes(self, symbols: Sequence[int] = ()) -> tuple[int, ...]:
+        return tuple(size.value(symbols) for size in self.shape)
+
+    def byte_count(self, symbols: Sequence[int] = ()) -> int:
+        return math.prod(self.sizes(symbols)) * DTYPES[self.dtype].bytes
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,14 @@ class Spec:
                 if len(size.symbols) == 1 and tensor.argument is not None:
                     found.setdefault(size.symbols[0], (tensor.argument, axis, size.factor))
         return [found[symbol] for symbol in range(len(found))]
+
+    def arguments(self) -> dict[int, Tensor]:
+        """The tensors that the entry point is given, by their positions."""
+        return {t.argument: t for t in self.tensors if t.argument is not None}
+
+    def demand(self, symbols: Sequence[int] = ()) -> Demand:
+        """What no kernel can avoid at these symbol values: by default, moving each tensor once."""
+        return Demand(sum(tensor.byte_count(symbols) for tensor in set(self.tensors)))
 
     def with_tf32(self) -> "Spec":
         """The spec for a user who lets fp32 products round their operands."""

@@ -19,9 +19,11 @@ import torch
 import torch.nn.functional as F
 import tvm
 import tvm_ffi
-from cuda.bindings import driver
 
 import byoc
+from byoc.backend import specs_of
+from byoc.codegen.floor import Floor, floor
+from byoc.codegen.gpu import local_gpu
 from byoc.codegen.tuning.records import Records
 from scripts.cold_timing import cold_microseconds
 from scripts.report_gemm import print_suite
@@ -76,21 +78,9 @@ def random_tensors(work: Work) -> Tensors:
     return p
 
 
-def floor_microseconds(work: Work) -> tuple[float, str]:
-    """From the card's peak clocks, which it does not hold under load."""
-
-    def attribute(name: str) -> int:
-        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return driver.cuDeviceGetAttribute(which, 0)[1]
-
-    element = 1 if work.dtype == FP8 else 2
-    rate = attribute("MULTIPROCESSOR_COUNT") * 8192 / element * attribute("CLOCK_RATE") / 1e3
-    bandwidth = attribute("MEMORY_CLOCK_RATE") / 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 4
-    sizes = {name: torch.Size(shape).numel() for name, shape, _ in work.parameters()}
-    products = len(sizes.keys() & {"w", "w2", "w3"})
-    results = work.batch * work.m * work.n
-    moved = sum(sizes.values()) * element + 2 * results * (3 if work.form == "qkv" else 1)
-    return max((2 * results * work.k * products / rate, "math"), (moved / bandwidth, "memory"))
+def floor_of(work: Work) -> Floor:
+    (spec,) = specs_of(byoc.partition_for_cutlass(module([work])).functions.values()).values()
+    return floor(spec.demand(), local_gpu())
 
 
 def through_library(function: Any, work: Work, weight: str = "w") -> Callable[[Tensors], Any]:
@@ -124,7 +114,7 @@ def fill_inductors_cache(work: Work, lock: Path) -> None:
 
 
 def measure(work: Work, contenders: dict[str, Callable[[Tensors], Any]]) -> dict[str, float]:
-    count = int(min(max(GRAPH_MICROSECONDS / floor_microseconds(work)[0], 2), 24))
+    count = int(min(max(GRAPH_MICROSECONDS / floor_of(work).microseconds, 2), 24))
     copies = [random_tensors(work) for _ in range(count)]
     wanted = formula(work, {name: tensor.float() for name, tensor in copies[0].items()})
     graphs, results = {}, []
@@ -183,9 +173,9 @@ def main() -> None:
             function = machines[modes[-1]][f"work{functions.index(single)}"]
             contenders["three regions"] = thrice(function, single)
         contenders |= {m: through_library(vm[f"work{number}"], work) for m, vm in machines.items()}
-        floor, bound = floor_microseconds(work)
+        least, bound = floor_of(work)
         times = measure(work, contenders)
-        rows[suite].append({"work": vars(work), "floor": floor, "bound": bound, "times": times})
+        rows[suite].append({"work": vars(work), "floor": least, "bound": bound, "times": times})
         if args.json:
             about = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
             args.json.write_text(json.dumps({**about, "suites": rows}))

@@ -5,21 +5,15 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from tabulate import tabulate
-
-from .. import backend, partitioner
 from .. import build as builder
+from .. import partitioner
 from ..codegen import cache
 from ..codegen.errors import ByocError
-from ..codegen.families import Options
-from ..codegen.gemm.plan import plan
-from ..codegen.tuning import tuner
-from ..codegen.tuning.records import Records
 from ..loading import load
 from ..page import explain_html
 
 
-def _gpu_arch(args: Namespace) -> str:
+def gpu_arch(args: Namespace) -> str:
     if (arch := builder.resolve_target(args.arch)) == "cpu":
         raise ByocError(f"{args.command} is about CUDA kernels, and the cpu target has none")
     return arch
@@ -59,7 +53,7 @@ def explain(args: Namespace) -> None:
 
 
 def codegen(args: Namespace) -> None:
-    library = builder.generate_source(loaded(args), _gpu_arch(args), args.allow_tf32, args.records)
+    library = builder.generate_source(loaded(args), gpu_arch(args), args.allow_tf32, args.records)
     if not library.entries:
         print("byoc: the model has no region; `byoc explain` says why", file=sys.stderr)
         return
@@ -76,31 +70,3 @@ def build(args: Namespace) -> None:
     with cache.atomic_write(output) as partial:
         executable.export_library(str(partial))
     print(output)
-
-
-def bench(args: Namespace) -> None:
-    functions = partitioner.partition_for_cutlass(loaded(args)).functions.values()
-    specs = list(backend.specs_of(functions).values())
-    options = Options(_gpu_arch(args), args.allow_tf32)
-    card = tuner.card_for(options.arch)
-    records = Records(args.records, create=args.tune)
-    if args.tune:
-        tuner.tune_specs(specs, options, records, args.tune_seconds)
-    tuned = records.lookup_for(options.arch)
-    chosen = {
-        problem: [choice for _, choice in plan(problem, options.arch, tuned).choices]
-        for problem in tuner.problems_of(specs, options)
-    }
-    rows = []
-    for problem, results in tuner.measure(chosen, options.arch, rounds=15):
-        for result in results:
-            time = result.microseconds
-            if time is None:
-                raise ByocError(f"{result.choice} failed on {problem.describe()}: {result.failure}")
-            rates = problem.operations() / time / 1e6, problem.moved_bytes() / time / 1e3
-            source = "tuned" if tuned(problem) else "model"
-            rows.append([problem.describe(), str(result.choice), source, time, *rates])
-    print(f"{card.name}, cold cache, in CUDA graphs\n")
-    print(
-        tabulate(rows, ["problem", "kernel", "chosen by", "µs", "TFLOP/s", "GB/s"], floatfmt=".1f")
-    )

@@ -55,13 +55,12 @@ def _operations(node: Node) -> int:
 
 
 def _region_work(function: Any, options: Options) -> Work:
-    spec = backend.spec_of(function)
-    (scope,) = Graph(function.body).by_op["scope"]
-    pattern = str(scope.value.attrs["Composite"])
+    spec, composite = backend.spec_of(function), backend.composite_of(function)
+    pattern = str(composite.attrs["Composite"])
     code = FAMILIES[type(spec)].emit(spec, options)
     # A kernel's name ends in a digest of its source.
     kernels = tuple(dict.fromkeys(kernel.name.rsplit("_", 1)[0] for kernel in code.kernels))
-    operations = sum(map(_operations, Graph(scope.value.body).nodes))
+    operations = sum(map(_operations, Graph(composite.body).nodes))
     return Work(pattern, spec.describe(), operations, pattern, kernels)
 
 

@@ -1,14 +1,17 @@
 """The spec of an attention region."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..dtypes import DTYPES
 from ..errors import Unsupported
+from ..floor import Demand
 from ..gemm.spec import MAX_MODES
-from ..sizes import ONE, Modes, Size
-from ..spec import Spec
+from ..sizes import ONE, ZERO, Modes, Size
+from ..spec import Spec, Tensor
 
 FLOATS = ("float16", "bfloat16", "float32")
 MAX_DEPTH = 128
@@ -101,6 +104,33 @@ class AttentionSpec(Spec):
         views = (self.q, self.k, self.v, self.out, *(mask.view for mask in self.masks))
         if max(len(view.batch) for view in views) > MAX_MODES:
             raise Unsupported(f"an operand's leading axes need more than {MAX_MODES} strides")
+
+    def demand(self, symbols: Sequence[int] = ()) -> Demand:
+        """Scores behind a causal diagonal do not count. Those that a tensor masks do."""
+        batch, queries, keys = (s.value(symbols) for s in (self.batch, self.queries, self.keys))
+        scores = queries * keys
+        if self.causal != "none":
+            diagonal = abs(queries - keys) if self.causal == "BottomRight" else 0
+            keys = min(keys, queries + diagonal)
+            hidden = max(keys - diagonal - 1, 0)  # from the first query; one less from each next
+            scores = queries * keys - hidden * (hidden + 1) // 2
+        matrices = [
+            (self.q, queries, self.depth),
+            (self.k, keys, self.depth),
+            (self.v, keys, self.value_depth),
+            (self.out, queries, self.value_depth),
+            *((mask.view, queries, keys) for mask in self.masks),
+        ]
+        # A view may repeat its tensor's elements, or leave some out, and views may share a tensor.
+        read = Counter[Tensor]()
+        for view, rows, columns in matrices:
+            modes = [(mode.extent.value(symbols), mode.stride) for mode in view.batch]
+            modes += [(rows, view.row_stride), (columns, view.column_stride)]
+            count = math.prod(extent for extent, stride in modes if stride != ZERO)
+            read[self.tensors[view.tensor]] += count * DTYPES[self.dtype_of(view)].bytes
+        moved = sum(min(size, tensor.byte_count(symbols)) for tensor, size in read.items())
+        operations = 2 * batch * scores * (self.depth + self.value_depth)
+        return Demand(moved, operations, self.dtype, self.tf32)
 
     def describe(self) -> str:
         depths = " and ".join(map(str, dict.fromkeys((self.depth, self.value_depth))))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ..dtypes import DTYPES, FP8
 from ..epilogue import Epilogue
 from ..errors import Unsupported
+from ..floor import Demand
 from ..sizes import Modes, Size, varies
 from ..spec import Spec, Tensor, map_sizes
 
@@ -169,6 +170,10 @@ class GemmSpec(Spec):
     def moved_bytes(self) -> int:
         """Of a concrete problem, with each tensor read or written once."""
         return sum(t.shape[0].factor * DTYPES[t.dtype].bytes for t in self.tensors)
+
+    def demand(self, symbols: Sequence[int] = ()) -> Demand:
+        operations = self.concrete(symbols).operations()
+        return Demand(super().demand(symbols).bytes, operations, self.a_dtype, self.tf32)
 
     def describe(self) -> str:
         widths = " + ".join(str(output.n) for output in self.outputs)

@@ -1,1 +1,1 @@
-"""Measures GEMM candidates on the GPU, and remembers the results."""
+"""Measures on the GPU: GEMM candidates, whose results it remembers, and whole regions."""

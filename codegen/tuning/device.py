@@ -1,6 +1,7 @@
-"""The GPU as the tuner's worker uses it: one stream, CUDA graphs, and cold-cache timing."""
+"""The GPU as the tuner and `byoc bench` use it: one stream, CUDA graphs, and cold-cache timing."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,19 +13,13 @@ from cuda.bindings import driver
 from .. import gpu, toolchain
 from ..dtypes import DTYPES, epsilon
 from ..errors import ByocError
+from ..gpu import checked
 
 _BLOCK = 256
 
 
 def probe_job(arch: str) -> toolchain.Job:
     return toolchain.device_job('#include "byoc/tuning_probe.cuh"\n', arch)
-
-
-def _checked(returned: Sequence[Any]) -> Any:
-    status, *values = returned
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise ByocError(f"the GPU reported {status.name}")
-    return values[0] if values else None
 
 
 class Device:
@@ -37,23 +32,23 @@ class Device:
         self._runtime = tvm.runtime
         self._device = gpu.tvm_device()
         self._grid = 8 * card.sm_count
-        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(0))))
-        self._stream = _checked(driver.cuStreamCreate(0))
-        self._events = [_checked(driver.cuEventCreate(0)) for _ in range(2)]
+        checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(0))))
+        self._stream = checked(driver.cuStreamCreate(0))
+        self._events = [checked(driver.cuEventCreate(0)) for _ in range(2)]
         image = np.fromfile(probe_job(arch).run(), np.uint8)
-        self._probes = _checked(driver.cuModuleLoadData(image.ctypes.data))
-        self._counter = self.empty(1, "int32")
-        self._zeros = self.empty(2 * card.l2_bytes, "uint8")
+        self._probes = checked(driver.cuModuleLoadData(image.ctypes.data))
+        self._counter = self.empty([1], "int32")
+        self._zeros = self.empty([2 * card.l2_bytes], "uint8")
         self.set_bytes(self._zeros, 0)
 
-    def empty(self, count: int, dtype: str) -> Any:
-        return self._runtime.empty((count,), dtype, self._device)
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        return self._runtime.empty(tuple(shape), dtype, self._device)
 
     def _probe(self, name: str, *arguments: Any) -> None:
-        function = _checked(driver.cuModuleGetFunction(self._probes, name.encode()))
+        function = checked(driver.cuModuleGetFunction(self._probes, name.encode()))
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         sizes = (self._grid, 1, 1, _BLOCK, 1, 1, 0)
-        _checked(
+        checked(
             driver.cuLaunchKernel(function, *sizes, self._stream, ctypes.addressof(addresses), 0)
         )
 
@@ -63,11 +58,12 @@ class Device:
 
     @staticmethod
     def _contents(tensor: Any) -> tuple[Any, Any]:
-        return ctypes.c_int64(tensor.shape[0]), ctypes.c_int(list(DTYPES).index(str(tensor.dtype)))
+        count, dtype = math.prod(tensor.shape), list(DTYPES).index(str(tensor.dtype))
+        return ctypes.c_int64(count), ctypes.c_int(dtype)
 
     def set_bytes(self, tensor: Any, value: int) -> None:
-        size = tensor.shape[0] * DTYPES[str(tensor.dtype)].bytes
-        _checked(driver.cuMemsetD8Async(tensor.data_ptr(), value, size, self._stream))
+        size = math.prod(tensor.shape) * DTYPES[str(tensor.dtype)].bytes
+        checked(driver.cuMemsetD8Async(tensor.data_ptr(), value, size, self._stream))
 
     def fill(self, tensor: Any, seed: int, exact: bool, scale: float) -> None:
         rest = ctypes.c_int(seed), ctypes.c_int(exact), ctypes.c_float(scale)
@@ -85,7 +81,7 @@ class Device:
         return int(self._counter.numpy()[0])
 
     def synchronize(self) -> None:
-        _checked(driver.cuStreamSynchronize(self._stream))
+        checked(driver.cuStreamSynchronize(self._stream))
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -95,25 +91,25 @@ class Device:
 
     def capture(self, launch: Callable[[], None]) -> Any:
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        _checked(driver.cuStreamBeginCapture(self._stream, mode))
+        checked(driver.cuStreamBeginCapture(self._stream, mode))
         try:
             launch()
         finally:
-            graph = _checked(driver.cuStreamEndCapture(self._stream))
-        executable = _checked(driver.cuGraphInstantiate(graph, 0))
-        _checked(driver.cuGraphDestroy(graph))
-        _checked(driver.cuGraphUpload(executable, self._stream))
+            graph = checked(driver.cuStreamEndCapture(self._stream))
+        executable = checked(driver.cuGraphInstantiate(graph, 0))
+        checked(driver.cuGraphDestroy(graph))
+        checked(driver.cuGraphUpload(executable, self._stream))
         return executable
 
     def release(self, graph: Any) -> None:
-        _checked(driver.cuGraphExecDestroy(graph))
+        checked(driver.cuGraphExecDestroy(graph))
 
     def cold_microseconds(self, graph: Any) -> float:
         quads = ctypes.c_int64(self._zeros.shape[0] // 16)
         self._probe("read_all", self._pointer(self._zeros), quads, self._pointer(self._counter))
         start, end = self._events
-        _checked(driver.cuEventRecord(start, self._stream))
-        _checked(driver.cuGraphLaunch(graph, self._stream))
-        _checked(driver.cuEventRecord(end, self._stream))
+        checked(driver.cuEventRecord(start, self._stream))
+        checked(driver.cuGraphLaunch(graph, self._stream))
+        checked(driver.cuEventRecord(end, self._stream))
         self.synchronize()
-        return 1000 * _checked(driver.cuEventElapsedTime(start, end))
+        return 1000 * checked(driver.cuEventElapsedTime(start, end))

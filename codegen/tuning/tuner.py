@@ -31,8 +31,8 @@ def card_for(arch: str) -> gpu.Gpu:
     card = gpu.local_gpu()
     if card is None:
         raise ByocError(
-            "measuring kernels needs a GPU; tune on a machine that has one, and bring its "
-            "records here with --records"
+            "measuring kernels needs a GPU; a build here can use, with --records, what was tuned "
+            "on a machine that has one"
         )
     if not card.runs(arch):
         raise ByocError(f"this {card.name} cannot run {arch} kernels; use {card.arch}")

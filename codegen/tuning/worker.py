@@ -33,6 +33,14 @@ class Task:
     rounds: int
 
 
+def copy_count(microseconds: float, size: int) -> int:
+    """How many launches of about this time, over this many bytes, one timed graph holds.
+
+    Each has tensors of its own, so all of them find the cache cold.
+    """
+    return max(int(min(_GRAPH_MICROSECONDS / microseconds, _MOST_COPIES, _MOST_BYTES / size)), 2)
+
+
 def measure(device: Any, task: Task, send: Callable[[tuple], None]) -> None:
     import tvm_ffi
 
@@ -44,7 +52,7 @@ def measure(device: Any, task: Task, send: Callable[[tuple], None]) -> None:
     weight_scale = 2.0 ** -min(problem.k.factor.bit_length() // 2, 6)
 
     def allocate() -> list[Any]:
-        return [device.empty(tensor.shape[0].factor, tensor.dtype) for tensor in problem.tensors]
+        return [device.empty(tensor.sizes(), tensor.dtype) for tensor in problem.tensors]
 
     def fill(tensors: list[Any], exact: bool) -> None:
         for number, tensor in enumerate(tensors[: outputs[0]]):
@@ -70,10 +78,8 @@ def measure(device: Any, task: Task, send: Callable[[tuple], None]) -> None:
         else:
             right.append(index)
 
-    # Each launch of a graph has tensors of its own, so all of them find the cache cold.
-    count = min(_GRAPH_MICROSECONDS / estimate(problem, task.choices[0]), _MOST_COPIES)
-    count = min(count, _MOST_BYTES / problem.moved_bytes())
-    copies = [tensors, wanted, *(allocate() for _ in range(int(count) - 2))]
+    count = copy_count(estimate(problem, task.choices[0]), problem.moved_bytes())
+    copies = [tensors, wanted, *(allocate() for _ in range(count - 2))]
     for copy in copies:
         fill(copy, exact=False)
     graphs = {i: device.capture(functools.partial(launch, task.choices[i], copies)) for i in right}

@@ -129,14 +129,6 @@ def test_a_gpu_library_runs_with_tvms_runtime_alone(run, tmp_path):
     assert result.stdout == "512.0\n", result.stderr
 
 
-@pytest.mark.gpu
-def test_bench(run, model, tmp_path):
-    status, out, _ = run("bench", model, "--tune", "--records", tmp_path / "records")
-    (row,) = [line for line in out.splitlines() if "M 200, N 264, K 136" in line]
-    assert status == 0
-    assert "tuned" in row
-
-
 def test_run_with_random_inputs(run):
     status, out, _ = run("run", EXAMPLE, "--arch", "cpu", "--size", "tokens=3")
     assert status == 0
@@ -168,7 +160,9 @@ def test_the_quick_start(tmp_path):
         (["run", EXAMPLE, "--arch", "cpu", "--input", "y=y.npy"], "there is no parameter y"),
         (["run", EXAMPLE, "--arch", "cpu", "--function", "f"], "there is no function f"),
         pytest.param(["build", EXAMPLE, "-o", "m.so"], "no GPU, so name a target", marks=no_gpu),
-        pytest.param(["bench", EXAMPLE, "--arch", "sm_80"], "needs a GPU", marks=no_gpu),
+        (["bench", EXAMPLE], "add --size tokens=N"),
+        (["bench", EXAMPLE, "--function", "f"], "there is no function f"),
+        pytest.param(["bench", EXAMPLE, "--size", "tokens=8"], "needs a GPU", marks=no_gpu),
     ],
 )
 def test_bad_input_gets_one_line(run, arguments, cause, tmp_path, monkeypatch):
