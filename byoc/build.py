@@ -13,6 +13,7 @@ from .codegen.source import Library
 from .codegen.tuning.records import Records
 from .partitioner import partition_for_cutlass
 from .patterns.region import LOWERINGS
+from .retyping import with_inferred_types
 from .rewrites import weights
 
 PathLike = str | os.PathLike[str]
@@ -63,11 +64,8 @@ def compile(
     if arch == "cpu":
         if tune:
             raise ByocError("the cpu target has no kernels to tune")
-        # Only other back ends need RunCodegen, which fails on some calls that it should leave.
-        others = {str(f.attrs["Codegen"]) for f in parts.functions.values() if "Codegen" in f.attrs}
-        parts = backend.with_cpu_regions(parts)
-        if others - LOWERINGS.keys():
-            parts = relax.transform.RunCodegen()(parts)
+        # Other back ends' regions may be left.
+        parts = relax.transform.RunCodegen()(with_inferred_types(backend.with_cpu_regions(parts)))
         return tvm_kernels.build(parts, arch, allocator)
 
     toolchain.find_nvcc()
@@ -81,5 +79,7 @@ def compile(
         tune_specs(
             specs, families.Options(arch, allow_tf32), Records(records, create=True), tune_seconds
         )
-    parts = relax.transform.RunCodegen(dict.fromkeys(LOWERINGS, options))(parts)
+    parts = relax.transform.RunCodegen(dict.fromkeys(LOWERINGS, options))(
+        with_inferred_types(parts)
+    )
     return tvm_kernels.build(parts, arch, allocator)

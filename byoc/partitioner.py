@@ -13,6 +13,7 @@ from .patterns.region import LOWERINGS
 from .patterns.registry import EntryLike, PatternRegistryEntry, as_entry
 from .pinning import pin_calls
 from .report import Report
+from .retyping import with_inferred_types
 from .rewrites.bodies import changed_scopes, map_bodies, shared_graphs, take_graph
 from .selection import select
 
@@ -37,9 +38,12 @@ class _Partitioner:
         return body
 
 
-def _functions(mod: IRModule) -> list[tuple[Any, Any]]:
+def _check_is_module(mod: object) -> None:
     if not isinstance(mod, IRModule):
         raise ByocError(f"expected a tvm.IRModule, not a {type(mod).__name__}")
+
+
+def _functions(mod: IRModule) -> list[tuple[Any, Any]]:
     return sorted(mod.functions.items(), key=lambda item: str(item[0].name_hint))
 
 
@@ -55,6 +59,7 @@ def partition(
     lies in a `Codegen` function for `RunCodegen`. With `bind_constants`, constant tensors move
     into the regions instead of being passed to them.
     """
+    _check_is_module(mod)
     functions = _functions(mod)
     outliner = Outliner(
         {str(var.name_hint) for var, _ in functions}, annotate_codegen, bind_constants
@@ -64,13 +69,8 @@ def partition(
         var: partitioner.visit(function, str(var.name_hint)) for var, function in functions
     }
     attrs = ir.DictAttrs(dict(mod.attrs))
-    parts = IRModule(rewritten | outliner.functions, attrs, mod.global_infos)
+    parts = with_inferred_types(IRModule(rewritten | outliner.functions, attrs, mod.global_infos))
     return pin_calls(parts, outliner.communicating) if outliner.communicating else parts
-
-
-def _rewritten(mod: IRModule) -> IRModule:
-    _functions(mod)
-    return rewrites.rewrite(mod)
 
 
 def builtin_backend_entries() -> list[PatternRegistryEntry]:
@@ -83,14 +83,17 @@ def partition_for_cutlass(
     mod: IRModule, annotate_codegen: bool = True, bind_constants: bool = False
 ) -> IRModule:
     """`partition` with the registry's entries for this package's back ends."""
-    return partition(_rewritten(mod), builtin_backend_entries(), annotate_codegen, bind_constants)
+    _check_is_module(mod)
+    mod = rewrites.rewrite(mod)
+    return partition(mod, builtin_backend_entries(), annotate_codegen, bind_constants)
 
 
 @shared_graphs()
 def explain(mod: IRModule, patterns: Iterable[EntryLike] | None = None) -> Report:
     """What `partition_for_cutlass`, or `partition` with `patterns`, offloads, and what not."""
+    _check_is_module(mod)
     entries = builtin_backend_entries() if patterns is None else list(map(as_entry, patterns))
     partitioner = _Partitioner(entries, None)
-    for var, function in _functions(_rewritten(mod) if patterns is None else mod):
+    for var, function in _functions(rewrites.rewrite(mod) if patterns is None else mod):
         partitioner.visit(function, str(var.name_hint))
     return partitioner.report

@@ -231,3 +231,17 @@ class TestOtherBackEnds:
         parts = checked_partition(mod, [("npu.concat", pattern)], annotate_codegen=False)
         assert operators(parts["main"]) == []
         assert_close(self.run_inlined(parts, X, W).numpy(), np.concatenate([np.exp(X), W]))
+
+
+def test_run_codegen_takes_a_size_that_is_spelled_in_two_ways():
+    def body(y, w):
+        b, s, _ = y.ty.shape
+        rows = op.reshape(op.sin(op.reshape(y, (s * b, 16))), (b * s, 16))
+        return op.matmul(op.exp(rows), w)
+
+    mod = module(body, ("b", "s", 16), (16, 16), dtype="float32")
+    built = relax.transform.RunCodegen({"cutlass": {"arch": "sm_80"}})(checked_partition(mod))
+    assert "call_dps_packed" in operators(built["main"])
+    y = np.linspace(-1, 1, 96, dtype="float32").reshape(2, 3, 16)
+    (got,) = Runner(byoc.compile(mod, "cpu"))(y, np.eye(16, dtype="float32"))
+    np.testing.assert_allclose(got, np.exp(np.sin(y)).reshape(6, 16), rtol=1e-5)
