@@ -1,5 +1,6 @@
 """PyTorch's dtypes, tensors and nodes, as its converters see them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,19 @@ from tvm import relax
 from ..codegen.errors import Unsupported
 from .building import Emitter
 from .torch_sizes import Sizes
+
+Converter = Callable[..., Any]
+
+
+class Converters(dict[str, Converter]):
+    """By ATen name. Each takes a `Site` and then the operator's own arguments."""
+
+    def register(self, names: str) -> Callable[[Converter], Converter]:
+        def add(converter: Converter) -> Converter:
+            self.update(dict.fromkeys(names.split(), converter))
+            return converter
+
+        return add
 
 
 def dtype_name(dtype: Any) -> str:
