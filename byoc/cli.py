@@ -27,11 +27,21 @@ def _assignment(text: str) -> tuple[str, str]:
     return name.strip(), value.strip()
 
 
+def _whole_number(text: str) -> int:
+    if not re.fullmatch(r"\d{1,18}", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of up to 18 digits")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return float(text)
+
+
 def _size(text: str) -> tuple[str, int]:
     name, value = _assignment(text)
-    if not re.fullmatch(r"\d+", value, re.ASCII):
-        raise argparse.ArgumentTypeError(f"the size in {text!r} is not a whole number")
-    return name, int(value)
+    return name, _whole_number(value)
 
 
 def _shapes(text: str) -> list[tuple[str, list[int | str]]]:
@@ -45,7 +55,7 @@ def _shapes(text: str) -> list[tuple[str, list[int | str]]]:
             break
         unnamed = ("-1", "?", "None")
         sizes = [f"{name}_{axis}" if size in unnamed else size for axis, size in enumerate(sizes)]
-        shapes.append((name, [int(size) if size.isdigit() else size for size in sizes]))
+        shapes.append((name, [_whole_number(size) if size.isdigit() else size for size in sizes]))
     if before or not shapes or 2 * len(shapes) < len(parts):
         raise argparse.ArgumentTypeError(f"{text!r} is not like ids=1,128 or ids=batch,128")
     return shapes
@@ -97,7 +107,7 @@ def _add_build_options(command: argparse.ArgumentParser, default_arch: str, tune
             "--tune", action="store_true", help="measure kernels on this GPU first"
         )
         command.add_argument(
-            "--tune-seconds", type=float, metavar="S", help="stop tuning after this long"
+            "--tune-seconds", type=_seconds, metavar="S", help="stop tuning after this long"
         )
 
 
@@ -146,7 +156,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--check", action="store_true", help="compare each region, then the result, with TVM's"
     )
-    run.add_argument("--seed", type=int, default=0)
+    run.add_argument("--seed", type=_whole_number, default=0, help="of the random inputs")
     run.add_argument("-o", "--output", metavar="FILE.npz", help="save the results")
     _add_build_options(run, "this GPU, or cpu without one", tune=True)
 
@@ -178,6 +188,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except MemoryError as error:
+        message = f"out of memory: {error}"
     except RecursionError:
         message = f"{args.model}: it is nested too deeply"
     except ByocError as error:

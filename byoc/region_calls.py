@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from tvm import IRModule, ir, relax, sym
 
 from . import backend
-from .codegen.errors import ByocError
 from .codegen.spec import Spec
 from .patterns.graph import Graph, handle
+from .signature import check_size_names, size_value
 
 
 class RegionCall(NamedTuple):
@@ -103,10 +103,10 @@ def region_calls(parts: IRModule, name: str, sizes: Mapping[str, int]) -> Counte
     """
     function, scope = parts[name], _Scope()
     types = relax.TupleType([param.ty for param in function.params])
-    for var in relax.analysis.tir_vars_in_type(types):
-        if str(var.name) not in sizes:
-            raise ByocError(f"the model has a symbolic size; add --size {var.name}=N")
-        scope.bind(var, sizes[str(var.name)])
+    symbols = relax.analysis.tir_vars_in_type(types)
+    check_size_names(sizes, (str(var.name) for var in symbols))
+    for var in symbols:
+        scope.bind(var, size_value(str(var.name), sizes))
     walk = _Walk(parts)
     walk.enter(function, scope)
     return walk.calls

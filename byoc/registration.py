@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .codegen import errors
 from .frontends import dynamo_backend
 
 CPU_ENTRY = "byoc.run_region"
@@ -33,6 +34,10 @@ def _run_on_cpu(*arguments: Any) -> None:
 
 
 def _register(tvm_ffi: ModuleType) -> None:
+    # Or else they would come out of a pass, such as RunCodegen, as RuntimeError.
+    for error in (errors.ByocError, errors.ToolchainError, errors.Unsupported):
+        tvm_ffi.register_error(f"byoc.{error.__name__}", error)
+    tvm_ffi.register_error(KeyboardInterrupt)
     tvm_ffi.register_global_func(CPU_ENTRY, _run_on_cpu, override=True)
     for name, (module, function) in _FUNCTIONS.items():
         tvm_ffi.register_global_func(name, _deferred(module, function), override=True)

@@ -1,6 +1,10 @@
 """What a built library says of itself: its format, its target and its functions' parameters."""
 
+import ast
 import json
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +14,15 @@ FORMAT_VERSION = 1
 FUNCTION = "byoc_signature"
 # The two halves of a function that has weights.
 TRANSFORM_SUFFIX, PREPARED_SUFFIX = "_transform_params", "_prepared"
+_NAME = re.compile(r"\b(?!\d+\b)\w+\b(?!\()")
+_SPELLINGS = {
+    "Add": "({} + {})", "Sub": "({} - {})", "Mul": "{}*{}", "FloorDiv": "({} // ({}))",
+    "FloorMod": "({} % ({}))", "Min": "min({}, {})", "Max": "max({}, {})",
+}  # fmt: skip
+_OPERATORS: dict[Any, Callable[[int, int], int]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, "min": min, "max": max,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,47 @@ class Signature:
     functions: dict[str, list[Parameter]]
 
 
+def symbols_in(size: int | str) -> list[str]:
+    """A name is one symbol whatever characters it has, unless it reads as an expression."""
+    if isinstance(size, int):
+        return []
+    return _NAME.findall(size) if re.search(r"[*(]", size) else [size]
+
+
+def check_size_names(given: Iterable[str], names: Iterable[str]) -> None:
+    known = list(dict.fromkeys(names))
+    for name in given:
+        if name not in known:
+            others = f"there are {', '.join(known)}" if known else "all sizes are fixed"
+            raise ByocError(f"there is no symbolic size {name}; {others}")
+
+
+def size_value(size: int | str, sizes: Mapping[str, int]) -> int:
+    """`sizes` has the values of symbols, or of whole expressions."""
+
+    def value(tree: Any) -> int:
+        match tree:
+            case ast.Constant(int(number)):
+                return number
+            case ast.UnaryOp(ast.USub(), operand):
+                return -value(operand)
+            case ast.BinOp(a, op, b):
+                return _OPERATORS[type(op)](value(a), value(b))
+            case ast.Call(ast.Name(name), [a, b]):
+                return _OPERATORS[name](value(a), value(b))
+        raise KeyError(tree)
+
+    if isinstance(size, int) or size in sizes:
+        return size if isinstance(size, int) else sizes[size]
+    for name in symbols_in(size):
+        if name not in sizes:
+            raise ByocError(f"the model has a symbolic size; add --size {name}=N")
+    try:
+        return value(ast.parse(_NAME.sub(lambda name: str(sizes[name[0]]), size), mode="eval").body)
+    except (KeyError, SyntaxError, ZeroDivisionError):
+        raise ByocError(f"cannot work out the size {size}; give its tensor with --input") from None
+
+
 def with_signature(mod: Any, target: str) -> Any:
     """A copy of `mod` with a function that returns the signature as JSON."""
     from tvm import ir, relax
@@ -34,8 +88,8 @@ def with_signature(mod: Any, target: str) -> Any:
     def size(expr: Any) -> int | str:
         if isinstance(expr, ir.prim.IntImm):
             return expr.value
-        if isinstance(expr, ir.prim.Mul):
-            return f"{size(expr.a)}*{size(expr.b)}"
+        if spelling := _SPELLINGS.get(type(expr).__name__):
+            return spelling.format(size(expr.a), size(expr.b))
         return str(expr.name) if isinstance(expr, ir.Var) else expr.script().splitlines()[-1]
 
     def parameter(var: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A content-addressed file cache that any number of processes can share."""
 
+import functools
 import hashlib
 import os
 import shutil
@@ -34,14 +35,19 @@ def digest(*parts: str | bytes) -> str:
     return hasher.hexdigest()[:32]
 
 
-@contextmanager
-def atomic_write(destination: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `destination` if the block ends without an error."""
-    # A killed process leaves its folder behind; nothing that lives takes an hour to write one file.
-    for leftover in destination.parent.glob(f"{_PARTIAL}*"):
+@functools.cache
+def _sweep_once(folder: Path) -> None:
+    """A killed process leaves its scratch behind; none that lives takes an hour for one file."""
+    for leftover in folder.glob(f"{_PARTIAL}*"):
         with suppress(OSError):
             if leftover.stat().st_mtime < time.time() - 3600:
                 shutil.rmtree(leftover)
+
+
+@contextmanager
+def atomic_write(destination: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `destination` if the block ends without an error."""
+    _sweep_once(destination.absolute().parent)
     with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=destination.parent) as scratch:
         partial = Path(scratch) / destination.name
         yield partial

@@ -8,22 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import DTYPES
+from .dtypes import numpy_type
 from .errors import ByocError
 from .families import FAMILIES, spec_from_json
 
 _parse = functools.lru_cache(maxsize=1024)(spec_from_json)
 
 
-def _numpy_type(dtype: str) -> np.dtype:
-    return np.dtype(DTYPES[dtype].numpy if dtype in DTYPES else dtype)
-
-
 def _in_place(tensor: Any, dtype: str) -> np.ndarray:
     """NumPy's DLPack import knows neither bf16 nor FP8, so the memory is wrapped directly."""
-    size = math.prod(tensor.shape) * _numpy_type(dtype).itemsize
+    size = math.prod(tensor.shape) * numpy_type(dtype).itemsize
     memory: Any = (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else bytearray()
-    return np.frombuffer(memory, _numpy_type(dtype)).reshape(tuple(tensor.shape))
+    return np.frombuffer(memory, numpy_type(dtype)).reshape(tuple(tensor.shape))
 
 
 def run_region(spec_json: str, *arguments: Any, open_channel: Callable[[], Any]) -> None:
@@ -35,7 +31,7 @@ def run_region(spec_json: str, *arguments: Any, open_channel: Callable[[], Any])
         shape = tensor.sizes(symbols)
         if tensor.argument is None:
             arrays.append(
-                np.frombuffer(tensor.data or b"", _numpy_type(tensor.dtype)).reshape(shape)
+                np.frombuffer(tensor.data or b"", numpy_type(tensor.dtype)).reshape(shape)
             )
             continue
         given = arguments[tensor.argument]

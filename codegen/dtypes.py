@@ -29,6 +29,11 @@ DTYPES = {
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 
 
+def numpy_type(dtype: str) -> np.dtype:
+    """Also of the types that regions only move."""
+    return np.dtype(DTYPES[dtype].numpy if dtype in DTYPES else dtype)
+
+
 def is_narrow_float(dtype: str) -> bool:
     return DTYPES[dtype].computes_as == "float" and DTYPES[dtype].bytes < 4
 

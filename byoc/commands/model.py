@@ -7,15 +7,17 @@ from typing import Any
 
 from .. import build as builder
 from .. import partitioner
-from ..codegen import cache
 from ..codegen.errors import ByocError
 from ..loading import load
 from ..page import explain_html
+from .files import check_output, output_file
 
 
 def gpu_arch(args: Namespace) -> str:
     if (arch := builder.resolve_target(args.arch)) == "cpu":
-        raise ByocError(f"{args.command} is about CUDA kernels, and the cpu target has none")
+        raise ByocError(
+            f"--arch of {args.command} is about CUDA kernels, and the cpu target has none"
+        )
     return arch
 
 
@@ -36,17 +38,15 @@ def compiled(mod: Any, args: Namespace, target: str | None) -> Any:
 
 
 def _write(path: Path, text: str) -> None:
-    if path.is_dir():
-        raise ByocError(f"{path} is a folder, not a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with cache.atomic_write(path) as partial:
+    with output_file(path) as partial:
         partial.write_text(text, encoding="utf-8")
     print(path)
 
 
 def explain(args: Namespace) -> None:
+    arch = args.arch and gpu_arch(args)
     if args.html is not None:
-        _write(Path(args.html), explain_html(loaded(args), Path(args.model).name, args.arch))
+        _write(Path(args.html), explain_html(loaded(args), Path(args.model).name, arch))
         return
     report = partitioner.explain(loaded(args))
     print(report.to_json() if args.json else report)
@@ -63,10 +63,10 @@ def codegen(args: Namespace) -> None:
 
 def build(args: Namespace) -> None:
     output = Path(args.output)
-    if output.suffix != ".so" or output.is_dir():
+    if output.suffix != ".so":
         raise ByocError(f"{output}: TVM loads a library only from a file whose name ends in .so")
+    check_output(output)
     executable = compiled(loaded(args), args, args.arch)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with cache.atomic_write(output) as partial:
+    with output_file(output) as partial:
         executable.export_library(str(partial))
     print(output)

@@ -1,6 +1,8 @@
 """The commands about this installation."""
 
+import ctypes.util
 import importlib.metadata
+import os
 from argparse import Namespace
 from collections.abc import Callable
 
@@ -71,6 +73,17 @@ def _optional(distribution: str, extra: str, use: str) -> str:
         return f"none; for {use}, run pip install '.[{extra}]' in the tvm-byoc checkout"
 
 
+def _nccl() -> str:
+    if chosen := os.environ.get("BYOC_NCCL_LIBRARY"):
+        try:
+            ctypes.CDLL(chosen)
+        except OSError as error:
+            raise ByocError(f"BYOC_NCCL_LIBRARY cannot be loaded: {error}") from error
+        return chosen
+    wheel = _optional("nvidia-nccl-cu13", "nccl", "collectives on GPUs")
+    return (wheel.startswith("none") and ctypes.util.find_library("nccl")) or wheel
+
+
 def doctor(_args: Namespace) -> int:
     checks: dict[str, Callable[[], object]] = {
         "apache-tvm": lambda: _version("apache-tvm", "0.27.0"),
@@ -82,6 +95,8 @@ def doctor(_args: Namespace) -> int:
         "GPU": _gpu,
         "onnx": lambda: _optional("onnx", "onnx", ".onnx files"),
         "torch": lambda: _optional("torch", "torch", ".pt2 files and PyTorch modules"),
+        "NCCL": _nccl,
+        "mpi4py": lambda: _optional("mpi4py", "mpi", "collectives on the CPU"),
     }
     rows = []
     for name, check in checks.items():

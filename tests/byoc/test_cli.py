@@ -160,6 +160,16 @@ def test_the_quick_start(tmp_path):
         (["run", EXAMPLE, "--arch", "cpu", "--input", "y=y.npy"], "there is no parameter y"),
         (["run", EXAMPLE, "--arch", "cpu", "--function", "f"], "there is no function f"),
         pytest.param(["build", EXAMPLE, "-o", "m.so"], "no GPU, so name a target", marks=no_gpu),
+        (
+            ["run", EXAMPLE, "--arch", "cpu", "--size", "n=1"],
+            "no symbolic size n; there are tokens",
+        ),
+        (["run", EXAMPLE, "--arch", "cpu", "--size", f"tokens={10**12}"], "out of memory"),
+        (["run", EXAMPLE, "-o", "."], "is a folder"),
+        (
+            ["build", EXAMPLE, "--arch", "sm_80", "--records", EXAMPLE, "-o", "m.so"],
+            "not a database",
+        ),
         (["bench", EXAMPLE], "add --size tokens=N"),
         (["bench", EXAMPLE, "--function", "f"], "there is no function f"),
         pytest.param(["bench", EXAMPLE, "--size", "tokens=8"], "needs a GPU", marks=no_gpu),
@@ -172,17 +182,46 @@ def test_bad_input_gets_one_line(run, arguments, cause, tmp_path, monkeypatch):
     assert cause in err
 
 
-def test_bad_usage_exits_with_2(run):
+@pytest.mark.parametrize("option", ["--size=tokens=many", "--seed=-1", f"--shape=x={10**20},256"])
+def test_bad_usage_exits_with_2(run, option):
     with pytest.raises(SystemExit, match="2"):
-        run("run", EXAMPLE, "--size", "tokens=many")
+        run("run", EXAMPLE, option)
+
+
+def test_ctrl_c_inside_a_pass_ends_the_command_quietly(run, model, tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(toolchain, "device_job", interrupted)
+    assert run("build", model, "--arch", "sm_80", "-o", tmp_path / "m.so") == (130, "", "")
+
+
+def test_an_output_follows_a_link_and_spares_a_pipe(run, model, tmp_path):
+    link, pipe = tmp_path / "link", tmp_path / "pipe"
+    link.symlink_to("page.html")
+    os.mkfifo(pipe)
+    assert [run("explain", model, "--html", path)[0] for path in (link, pipe)] == [0, 1]
+    assert link.is_symlink() and pipe.is_fifo()
+    assert "cutlass.matmul" in (tmp_path / "page.html").read_text()
+
+
+def test_random_inputs_whose_sizes_are_expressions(run, tmp_path):
+    (tmp_path / "m.py").write_text(
+        "@R.function\n"
+        "def main(x: R.Tensor(('n',), 'int8'), y: R.Tensor(('(n + 1) * 2', 'n // 2'), 'int8')):\n"
+        "    return y\n"
+    )
+    assert "(12, 2)" in run("run", tmp_path / "m.py", "--arch", "cpu", "--size", "n=5")[1]
 
 
 def test_doctor_names_what_is_missing(run, monkeypatch):
     assert run("doctor")[0] == 0
     monkeypatch.setenv("BYOC_NVCC", "no-such-nvcc")
+    monkeypatch.setenv("BYOC_NCCL_LIBRARY", "no-such-nccl")
     status, out, _ = run("doctor")
     assert status == 1
     assert "BYOC_NVCC names no-such-nvcc" in out
+    assert "BYOC_NCCL_LIBRARY cannot be loaded" in out
 
 
 def test_patterns(run):
