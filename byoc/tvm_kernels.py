@@ -72,7 +72,7 @@ def _executable(mod: tvm.IRModule, target: Any, allocator: str | None, passes: s
     try:
         lowered = pipeline.to_bytecode_form(pipeline.to_kernels(mod, target), target, allocator)
         return tvm.compile(lowered, target, relax_pipeline=None, tir_pipeline=passes)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         raise ByocError(f"TVM cannot compile what no region took: {first_line(error)}") from error
 
 

@@ -15,19 +15,37 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from ..codegen.errors import ByocError
 from ..file_kinds import check_rank
 from .building import Emitter
-from .failures import abandoned_on_error, first_line
+from .failures import abandoned_on_error, first_line, naming_operator
 from .onnx_operators import as_tensor, convert
+from .onnx_refusals import check_results
 from .shapes import Shapes, fixed_sizes
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
-def _nodes(graph: Any) -> Iterator[Any]:
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
     for node in graph.node:
-        yield node
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _nodes(attribute.g)
+                yield from _graphs(attribute.g)
+
+
+def _check_operators(graphs: list[Any]) -> None:
+    nodes = [node for graph in graphs for node in graph.node]
+    known = {*onnx_frontend._get_convert_map(), "If", "Constant"}
+    missing = {
+        f"{node.domain}.{node.op_type}".lstrip(".")
+        for node in nodes
+        if node.op_type not in known or node.domain not in (*_STANDARD_DOMAINS, "com.microsoft")
+    }
+    if missing:
+        raise ByocError(f"cannot import the operator {', '.join(sorted(missing))}")
+    used = {name for node in nodes for name in node.input}
+    used.update(output.name for graph in graphs for output in graph.output)
+    for node in nodes:
+        with naming_operator(node.op_type, node.name):
+            check_results(node, used)
 
 
 class _Importer(onnx_frontend.ONNXGraphImporter):
@@ -46,13 +64,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             given.extend(as_tensor(emitter, value, op_name == "Resize") for value in values)
             return super(_Importer, self)._convert_operator(op_name, given, attrs, opset)
 
-        try:
+        with naming_operator(op_name, attrs["tvm_custom"]["name"]):
             return convert(emitter, op_name, list(iter(inputs)), attrs, stock)
-        except Exception as error:
-            node = attrs["tvm_custom"]["name"] or "without a name"
-            raise ByocError(
-                f"cannot import the operator {op_name} (node {node}): {first_line(error)}"
-            ) from error
 
 
 def _read(file: Path) -> Any:
@@ -105,14 +118,7 @@ def _input_shapes(graph: Any, given: Shapes) -> dict[str, list[Any]]:
 def import_file(file: Path, shapes: Shapes) -> tvm.IRModule:
     """The weights become constants."""
     model = _read(file)
-    known = {*onnx_frontend._get_convert_map(), "If", "Constant"}
-    missing = {
-        f"{node.domain}.{node.op_type}".lstrip(".")
-        for node in _nodes(model.graph)
-        if node.op_type not in known or node.domain not in (*_STANDARD_DOMAINS, "com.microsoft")
-    }
-    if missing:
-        raise ByocError(f"cannot import the operator {', '.join(sorted(missing))}")
+    _check_operators(list(_graphs(model.graph)))
     opset = next((s.version for s in model.opset_import if s.domain in _STANDARD_DOMAINS), 1)
     importer = _Importer(_input_shapes(model.graph, shapes), {}, sanitize=False)
     try:

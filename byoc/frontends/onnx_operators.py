@@ -18,6 +18,7 @@ from .building import (
     data_of,
     dtype_of,
     has_shape,
+    is_number,
     is_one,
     never_negative,
     plain,
@@ -27,11 +28,16 @@ from .building import (
     shape_of,
     take,
 )
+from .onnx_refusals import check_operator
 
 Attrs = dict[str, Any]
 Stock = Callable[..., Any]
 _MOST_SIZES = 64
 _ENDLESS = 1 << 31  # exporters write "to the end" as some largest integer
+_CONSTANT_TYPES = {
+    "value_int": "int64", "value_ints": "int64", "value_float": "float32",
+    "value_floats": "float32",
+}  # fmt: skip
 _BROADCASTING = (
     "Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "LessOrEqual",
     "Greater", "GreaterOrEqual", "Where", "Min", "Max",
@@ -266,6 +272,14 @@ def _agreeing(emitter: Emitter, x: Any, shape: list[Any]) -> Any:
 
 def convert(emitter: Emitter, name: str, inputs: list[Any], attrs: Attrs, stock: Stock) -> Any:
     """`stock` converts the same operator, with other inputs, as TVM does."""
+    if name == "Constant" and (listed := attrs.keys() & _CONSTANT_TYPES.keys()):
+        (key,) = listed
+        return relax.const(np.array(attrs[key], _CONSTANT_TYPES[key]), _CONSTANT_TYPES[key])
+    if name == "Resize":
+        # Until opset 13, an empty tensor stood for an input that is left out.
+        x, *options = inputs
+        inputs = [x, *(None if has_shape(v) and shape_of(v) == [0] else v for v in options)]
+    check_operator(emitter, name, inputs, attrs)
     if (result := _on_sizes(name, inputs, attrs, stock)) is not None:
         return result
     if name in _CONVERTERS:
@@ -279,6 +293,10 @@ def convert(emitter: Emitter, name: str, inputs: list[Any], attrs: Attrs, stock:
         if all(map(has_shape, inputs)):
             shape = _common_shape(list(map(shape_of, inputs)))
             inputs = [_agreeing(emitter, value, shape) for value in inputs]
+    if name == "Pow" and "float" in dtype_of(inputs[0]):
+        inputs[1] = emitter.typed(inputs[1], dtype_of(inputs[0]))
+    if name == "Equal" and inputs[0].same_as(inputs[1]) and "float" in dtype_of(inputs[0]):
+        return emitter.emit(is_number(inputs[0]))
     result = stock(*inputs)
     if isinstance(result, relax.ShapeExpr):
         return _known(list(map(plain, result.values)), [len(result.values)])

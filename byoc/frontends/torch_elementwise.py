@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tvm.relax import op
 
-from .building import data_of, dtype_of, is_one, is_tensor
+from .building import data_of, dtype_of, is_number, is_one, is_tensor
 from .torch_values import Converter, Converters, Site, dtype_name
 
 CONVERTERS = Converters()
@@ -137,6 +137,8 @@ def _bitwise(name: str, site: Site, *operands: Any) -> Any:
 def _compare(name: str, site: Site, a: Any, b: Any) -> Any:
     if name == "greater_equal" and isinstance(b, int) and b <= 0 and site.counting_axis(a):
         return _completed(site, site.cast(True))
+    if a is b and "float" in dtype_of(a) and name not in ("less", "greater"):
+        return op.isnan(a) if name == "not_equal" else is_number(a)
     examples = [getattr(arg, "meta", {"val": arg})["val"] for arg in site.node.args]
     common = torch.result_type(*(0 if isinstance(e, torch.SymInt) else e for e in examples))
     return _pointwise(site, getattr(op, name), (a, b), dtype_name(common))

@@ -20,7 +20,7 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 
 from ..codegen.errors import ByocError, Unsupported
 from .building import Emitter, dtype_of, has_shape, is_tensor, same_shape, shape_of
-from .failures import abandoned_on_error, first_line
+from .failures import abandoned_on_error, first_line, naming_operator
 from .shapes import Shapes, fixed_sizes
 from .torch_layouts import Order, as_declared, memory_order
 from .torch_operators import CONVERTERS, REFUSED
@@ -107,13 +107,8 @@ class _Importer(ExportedProgramImporter):
 
     def _convert(self, node: fx.Node) -> Any:
         site = Site(self.block_builder, self._sizes, node)
-        try:
+        with naming_operator(_name_of(node), node.name):
             return self._checked(site, self._value(site))
-        except Exception as error:
-            raise ByocError(
-                f"cannot import the operator {_name_of(node)} (node {node.name}): "
-                f"{first_line(error)}"
-            ) from error
 
     def _value(self, site: Site) -> Any:
         node, name = site.node, site.node.target.__name__
@@ -182,8 +177,11 @@ def _decomposed(program: Any) -> Any:
     table = torch.export.default_decompositions()
     for name in _KEPT_WHOLE:
         table.pop(getattr(torch.ops.aten, name).default, None)
-    with _quietly():
-        program = program.run_decompositions(table)
+    try:
+        with _quietly():
+            program = program.run_decompositions(table)
+    except Exception as error:
+        raise ByocError(f"PyTorch cannot decompose the program: {first_line(error)}") from error
     for spec in program.graph_signature.output_specs:
         if spec.kind.name != "USER_OUTPUT":
             raise ByocError(

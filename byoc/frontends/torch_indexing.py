@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm.relax import op
 
 from ..codegen.errors import Unsupported
-from .building import dtype_of, is_one, position, same_size, shape_of, take
+from .building import dtype_of, is_one, position, same_shape, same_size, shape_of, take
 from .torch_values import Converters, Site
 
 CONVERTERS = Converters()
@@ -20,6 +20,15 @@ _converts = CONVERTERS.register
 
 @_converts("view.default _unsafe_view.default unsqueeze.default squeeze.dim squeeze.dims")
 def _reshape(site: Site, x: Any, *_: Any) -> Any:
+    source = site.compact(x)
+    if source is not x and "float" not in site.dtype:
+        # Positions that only gain or lose axes of one stay compact, so a causal mask shows.
+        old, padded = shape_of(x), [1] * x.ty.ndim + shape_of(source)
+        long = [axis - len(old) for axis, size in enumerate(old) if not is_one(size)]
+        if same_shape([old[axis] for axis in long], [s for s in site.shape if not is_one(s)]):
+            kept = (padded[axis] for axis in long)
+            x = site.reshape(source, [1 if is_one(size) else next(kept) for size in site.shape])
+            return site.broadcast(x, site.shape)
     return site.reshape(x, site.shape)
 
 
@@ -111,6 +120,11 @@ def _embedding(_site: Site, table: Any, indices: Any, *_training_options: Any) -
 @_converts("index_select.default")
 def _index_select(site: Site, x: Any, dim: int, indices: Any) -> Any:
     return site.reshape(site.emit(take(x, indices, dim)), site.shape)
+
+
+@_converts("gather.default")
+def _gather(site: Site, x: Any, dim: int, indices: Any, **_: Any) -> Any:
+    return op.gather_elements(x, site.typed(indices, "int64"), dim)
 
 
 def _indexed_in_order(site: Site, x: Any, indices: list[Any]) -> Any:

@@ -23,7 +23,7 @@ _converts("scaled_dot_product_attention.default")(scaled_dot_product_attention)
 def _reduce(build: Converter, site: Site, x: Any, dim: Any = None, *_: Any, **__: Any) -> Any:
     axes = [dim] if isinstance(dim, int) else list(dim or range(x.ty.ndim))
     keeps = len(site.shape) == x.ty.ndim
-    if site.dtype == "bool":
+    if site.dtype == "bool" or site.node.target.__name__.startswith("any."):
         x = site.typed(site.typed(x, "bool"), "int8")
     elif build in (op.sum, op.mean, op.prod):
         x = site.typed(x, site.wide_dtype)
@@ -52,6 +52,28 @@ def _variance(
         count - site.typed(1 if correction is None else correction, wide), site.typed(0, wide)
     )
     return site.cast(site.emit(op.sum(squares, axes, keepdims=keepdim) / freedom))
+
+
+@_converts("linalg_vector_norm.default")
+def _vector_norm(
+    site: Site, x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, **_: Any
+) -> Any:
+    wide, axes = site.wide_dtype, list(dim or range(x.ty.ndim))
+    x = site.typed(x, wide)
+
+    def reduced(build: Converter, values: Any) -> Any:
+        return build(values, axes, keepdims=keepdim) if axes else values
+
+    if math.isinf(ord):
+        norm = reduced(op.max if ord > 0 else op.min, op.abs(x))
+    elif ord == 0:
+        norm = reduced(op.sum, op.astype(op.not_equal(x, site.typed(0, wide)), wide))
+    elif ord == 2:
+        norm = op.sqrt(reduced(op.sum, op.square(x)))
+    else:
+        powers = reduced(op.sum, op.power(op.abs(x), site.typed(ord, wide)))
+        norm = op.power(powers, site.typed(1 / ord, wide))
+    return site.cast(site.emit(norm))
 
 
 @_converts("cumsum.default")
@@ -132,30 +154,32 @@ def _batch_norm(
     return _only_first(site, site.emit(normalised)[0])
 
 
-@_converts("max_pool2d_with_indices.default")
+def _pooled(site: Site, kind: str, x: Any, window: Sequence[Any], *options: Any) -> Any:
+    """`window` has the size, stride, padding and dilation: one number, or one for each axis."""
+    rank = 3 if "3d" in site.node.target.__name__ else 2
+    size, stride, *rest = window
+    per_axis = [list(sizes) * (rank // len(sizes)) for sizes in (size, stride or size, *rest)]
+    images = site.reshape(x, [1, *shape_of(x)][-rank - 2 :])
+    pooled = site.emit(getattr(op.nn, f"{kind}_pool{rank}d")(images, *per_axis, *options))
+    return pooled if x.ty.ndim == rank + 2 else op.squeeze(pooled, 0)
+
+
+@_converts("max_pool2d_with_indices.default max_pool3d_with_indices.default")
 def _max_pool(
     site: Site, x: Any, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,),
     ceil_mode: bool = False,
 ) -> Any:  # fmt: skip
-    options = [
-        list(sizes) * (2 // len(sizes)) for sizes in (size, stride or size, padding, dilation)
-    ]
-    images = site.reshape(x, [1, *shape_of(x)][-4:])
-    pooled = site.emit(op.nn.max_pool2d(images, *options, ceil_mode=ceil_mode))
-    return _only_first(site, pooled if x.ty.ndim == 4 else op.squeeze(pooled, 0))
+    return _only_first(site, _pooled(site, "max", x, (size, stride, padding, dilation), ceil_mode))
 
 
-@_converts("avg_pool2d.default")
+@_converts("avg_pool2d.default avg_pool3d.default")
 def _average_pool(
     site: Site, x: Any, size: Any, stride: Any = (), padding: Any = (0,), ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> Any:  # fmt: skip
     if divisor_override is not None:
         raise Unsupported("TVM has no divisor_override")
-    options = [list(sizes) * (2 // len(sizes)) for sizes in (size, stride or size, padding)]
-    images = site.reshape(x, [1, *shape_of(x)][-4:])
-    pooled = op.nn.avg_pool2d(images, *options, (1, 1), ceil_mode, count_include_pad)
-    return pooled if x.ty.ndim == 4 else op.squeeze(pooled, 0)
+    return _pooled(site, "avg", x, (size, stride, padding, (1,)), ceil_mode, count_include_pad)
 
 
 @_converts("native_group_norm.default")

@@ -111,17 +111,47 @@ def onnx_file(folder, body, outputs="float[] y"):
     return folder / "g.onnx"
 
 
+def resized(scales):
+    return f"""
+        shape = Constant<value_ints = [1, 1, -1, 6]>()
+        nothing = Constant<value = float[0] {{}}>()
+        scales = Constant<value_floats = [{scales}]>()
+        image = Reshape(x, shape)
+        y = Resize(image, nothing, scales)
+    """
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
         ("a = Det(x)\n y = mine.Relu(a)", "operator Det, mine.Relu"),
         ("y = Concat<axis = 5>(x, x)", r"operator Concat \(node"),
+        ("a = IsInf<detect_negative = 0>(x)\n y = Cast<to = 1>(a)", "IsInf.*detect_negative"),
+        ("a, y = LayerNormalization(x, x)", "LayerNormalization.*only its first result"),
+        (resized("1.0, 2.0, 2.0, 1.0"), "Resize.*first two axes"),
+        (resized("1.0, 1.0, 1.0, 0.6"), "Resize.*0.6 does not give a whole number"),
     ],
 )
 def test_an_onnx_operator_that_fails_is_named(tmp_path, capfd, body, cause):
     with pytest.raises(byoc.ByocError, match=cause):
         byoc.load(onnx_file(tmp_path, body))
     assert capfd.readouterr() == ("", "")
+
+
+def test_onnx_forms_that_tvms_importer_gets_wrong(tmp_path):
+    body = (
+        resized("1.0, 1.0, 1.0, 2.0")
+        + """
+        three = Constant<value_int = 3>()
+        cubes = Pow(x, three)
+        numbers = Equal(x, x)
+    """
+    )
+    outputs = "float[] y, float[] cubes, bool[] numbers"
+    run = Runner(byoc.compile(byoc.load(onnx_file(tmp_path, body, outputs), {"x": (1, 6)}), "cpu"))
+    x = np.array([[1, -2, np.nan, 0.5, 3, 0]], "float32")
+    for got, wanted in zip(run(x), (x.repeat(2, 1)[None, None], x**3, x == x), strict=True):
+        np.testing.assert_array_equal(got, wanted)
 
 
 def test_arithmetic_on_onnx_shapes(tmp_path):

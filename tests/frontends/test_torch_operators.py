@@ -117,6 +117,7 @@ def test_16_bits_stay_16_bits_and_numbers_keep_their_digits(dtype, device):
         return {
             "tiny factor": x * 1e4 * 1e-8 * 1e4,
             "long sum": x.abs().repeat(1, 600).mean(-1),
+            "squares past the range": (x * 300).norm(dim=1) / 300,
             "hidden": x.masked_fill(x > 1, -math.inf),
             "functions": x.erf() + x.tanh() + x.cos() + F.gelu(x) + x.abs().pow(0.3),
             "pooled": F.max_pool2d(image, 3, 2, 1) + F.avg_pool2d(image, 2),
@@ -129,7 +130,7 @@ def test_16_bits_stay_16_bits_and_numbers_keep_their_digits(dtype, device):
 
 def test_operators_whose_arguments_tvms_importer_drops():
     def function(x):
-        assigned, masked = x.clone(), x.clone()
+        assigned, masked, roots = x.clone(), x.clone(), x.sqrt().flatten(1)
         assigned[:, -3:-1] = x[:, :2] * 2
         masked[x[:, :, 0, 0] > 0] = 2.0
         return {
@@ -143,6 +144,12 @@ def test_operators_whose_arguments_tvms_importer_drops():
             "far from zero": torch.expm1(x) + torch.log1p(x.abs()),
             "assigned": assigned,
             "masked": masked,
+            "not a number": torch.stack([roots != roots, roots == roots, roots >= roots]),
+            "mean of the numbers": roots.nanmean(1),
+            "largest": F.normalize(x, math.inf) + torch.linalg.vector_norm(x, -math.inf),
+            "norms": sum(torch.linalg.vector_norm(x.relu(), p, (1, 2)) for p in (0, 1, 2, 3)),
+            "volumes": F.max_pool3d(x, 2) + F.avg_pool3d(x, 3, 2, 1, False, False)[..., :3],
+            "any byte": (x.abs() * 9).to(torch.uint8).any(1),
         }
 
     assert_like_pytorch(function, (randn(2, 4, 6, 7),), "cpu")
@@ -176,6 +183,19 @@ def test_attention_keeps_its_options_and_gives_zeros_where_no_key_is_seen(offloa
     assert built.imported.mod.script().count('causal_mask="TopLeft"') == 2
 
 
+def test_a_causal_mask_shows_in_positions_that_were_expanded():
+    def function(x):
+        places = torch.arange(x.shape[2]).expand(2, -1)
+        seen = places[:, None, None, :] <= places[:, None, :, None]
+        return {"mixed": F.scaled_dot_product_attention(x, x, x, seen)}
+
+    length = ({2: torch.export.Dim("length")},)
+    built = assert_like_pytorch(
+        function, (randn(2, 1, 5, 32),), "cpu", [(randn(2, 1, 9, 32),)], length
+    )
+    assert 'causal_mask="TopLeft"' in built.imported.mod.script()
+
+
 @torch.library.custom_op("tests::add", mutates_args=())
 def _custom_add(x: torch.Tensor) -> torch.Tensor:
     return x + 1
@@ -194,6 +214,8 @@ _custom_add.register_fake(torch.empty_like)
         (lambda x: F.max_pool2d(x, 2, return_indices=True), "max_pool2d.*only its first result"),
         (lambda x: x.as_strided((2, 2), (1, 1)) + 1, "aten.as_strided.*do not just reshape"),
         (lambda x: F.avg_pool2d(x, 2, divisor_override=1), "avg_pool2d.*divisor_override"),
+        (lambda x: F.avg_pool3d(x[None], 1, divisor_override=2), "avg_pool3d.*divisor_override"),
+        (lambda x: F.max_pool3d(x[None], 1, return_indices=True), "pool3d.*only its first"),
         (lambda x: x.add_(1) * 2, "changes .* in place"),
         (lambda x: x + 1 if x.sum() > 0 else x, "torch.export cannot trace"),
     ],

@@ -1,0 +1,71 @@
+"""The forms of operators to which TVM's importer would give other values than ONNX does."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from ..codegen.errors import Unsupported
+from .building import Emitter, data_of, same_size, shape_of
+
+_BROADCAST_FROM_AN_AXIS = "Add Sub Mul Div Pow And Or Xor Less Greater Equal"  # until opset 7
+# Attributes that it ignores, with the one value at which that is right; None if there is none.
+_IGNORED: dict[str, dict[str, Any]] = {
+    "BatchNormalization": {"spatial": 1, "training_mode": 0},
+    "ConvTranspose": {"output_shape": None},
+    "IsInf": {"detect_negative": 1, "detect_positive": 1},
+    "Resize": {"antialias": 0, "axes": None, "keep_aspect_ratio_policy": b"stretch"},
+    "RoiAlign": {"mode": b"avg"},
+    "SpaceToDepth": {"mode": b"DCR"},
+    **{name: {"axis": None} for name in _BROADCAST_FROM_AN_AXIS.split()},
+}
+# It fills their further results with placeholders.
+_ONLY_FIRST = ("BatchNormalization", "Dropout", "LayerNormalization")
+
+
+def check_results(node: Any, used: Container[str]) -> None:
+    if node.op_type in _ONLY_FIRST and any(name and name in used for name in node.output[1:]):
+        raise Unsupported("only its first result can be imported")
+
+
+def _check_pool(name: str, attrs: dict[str, Any]) -> None:
+    padding, averages = attrs.get("auto_pad", b""), name != "MaxPool"
+    dilated, strided = (max(attrs.get(key, [1])) > 1 for key in ("dilations", "strides"))
+    counts_overhang = attrs.get("ceil_mode") and attrs.get("count_include_pad")
+    if averages and dilated and (padding.startswith(b"SAME") or counts_overhang):
+        raise Unsupported("TVM pads a dilated window wrongly")
+    if not averages and strided and padding == b"SAME_LOWER":
+        raise Unsupported("TVM pads a strided window wrongly for SAME_LOWER")
+
+
+def _check_resize(emitter: Emitter, x: Any, scales: Sequence[Any], sizes: Sequence[Any]) -> None:
+    shape = shape_of(x)
+    if any(scale != 1 for scale in scales[:2]) or not all(
+        same_size(new, old) for new, old in zip(sizes[:2], shape, strict=False)
+    ):
+        raise Unsupported("TVM does not resize the first two axes")
+    # TVM takes the ratio of the sizes for the scale.
+    for size, scale in zip(shape, scales, strict=False):
+        if isinstance(size, int):
+            exact = abs(size * scale - int(scale.dtype.type(size) * scale)) < 1e-3
+        elif exact := float(1 / scale).is_integer():
+            emitter.require(size % int(1 / scale) == 0)
+        if not (exact or float(scale).is_integer()):
+            raise Unsupported(f"the scale {scale:g} does not give a whole number of pixels")
+
+
+def check_operator(emitter: Emitter, name: str, inputs: list[Any], attrs: dict[str, Any]) -> None:
+    for attribute, harmless in _IGNORED.get(name, {}).items():
+        if attrs.get(attribute, harmless) != harmless:
+            raise Unsupported(f"TVM does not follow its {attribute}")
+
+    def values(position: int) -> Any:
+        data = data_of(inputs[position]) if position < len(inputs) else None
+        return () if data is None else data.ravel()
+
+    if name in ("AveragePool", "LpPool", "MaxPool"):
+        _check_pool(name, attrs)
+    elif name == "Resize":
+        _check_resize(emitter, inputs[0], values(2), list(map(int, values(3))))
+    elif name == "Dropout" and any(values(2)):
+        raise Unsupported("it drops values at random; export the model in evaluation mode")
+    elif name == "Pad" and attrs.get("mode") == b"wrap" and any(width < 0 for width in values(1)):
+        raise Unsupported("TVM does not crop before it wraps")
