@@ -16,6 +16,7 @@ from ..codegen.errors import ByocError
 from ..file_kinds import check_rank
 from .building import Emitter
 from .failures import abandoned_on_error, first_line, naming_operator
+from .onnx_forms import respelled
 from .onnx_operators import as_tensor, convert
 from .onnx_refusals import check_results
 from .shapes import Shapes, fixed_sizes
@@ -61,11 +62,12 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
 
         def stock(*values: Any) -> Any:
             given = onnx_frontend.onnx_input()
-            given.extend(as_tensor(emitter, value, op_name == "Resize") for value in values)
-            return super(_Importer, self)._convert_operator(op_name, given, attrs, opset)
+            given.extend(as_tensor(emitter, value, name == "Resize") for value in values)
+            return super(_Importer, self)._convert_operator(name, given, options, opset)
 
         with naming_operator(op_name, attrs["tvm_custom"]["name"]):
-            return convert(emitter, op_name, list(iter(inputs)), attrs, stock)
+            name, operands, options = respelled(op_name, list(iter(inputs)), attrs, opset)
+            return convert(emitter, name, operands, options, stock)
 
 
 def _read(file: Path) -> Any:

@@ -34,10 +34,6 @@ Attrs = dict[str, Any]
 Stock = Callable[..., Any]
 _MOST_SIZES = 64
 _ENDLESS = 1 << 31  # exporters write "to the end" as some largest integer
-_CONSTANT_TYPES = {
-    "value_int": "int64", "value_ints": "int64", "value_float": "float32",
-    "value_floats": "float32",
-}  # fmt: skip
 _BROADCASTING = (
     "Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "LessOrEqual",
     "Greater", "GreaterOrEqual", "Where", "Min", "Max",
@@ -272,13 +268,6 @@ def _agreeing(emitter: Emitter, x: Any, shape: list[Any]) -> Any:
 
 def convert(emitter: Emitter, name: str, inputs: list[Any], attrs: Attrs, stock: Stock) -> Any:
     """`stock` converts the same operator, with other inputs, as TVM does."""
-    if name == "Constant" and (listed := attrs.keys() & _CONSTANT_TYPES.keys()):
-        (key,) = listed
-        return relax.const(np.array(attrs[key], _CONSTANT_TYPES[key]), _CONSTANT_TYPES[key])
-    if name == "Resize":
-        # Until opset 13, an empty tensor stood for an input that is left out.
-        x, *options = inputs
-        inputs = [x, *(None if has_shape(v) and shape_of(v) == [0] else v for v in options)]
     check_operator(emitter, name, inputs, attrs)
     if (result := _on_sizes(name, inputs, attrs, stock)) is not None:
         return result

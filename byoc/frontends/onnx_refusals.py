@@ -26,16 +26,6 @@ def check_results(node: Any, used: Container[str]) -> None:
         raise Unsupported("only its first result can be imported")
 
 
-def _check_pool(name: str, attrs: dict[str, Any]) -> None:
-    padding, averages = attrs.get("auto_pad", b""), name != "MaxPool"
-    dilated, strided = (max(attrs.get(key, [1])) > 1 for key in ("dilations", "strides"))
-    counts_overhang = attrs.get("ceil_mode") and attrs.get("count_include_pad")
-    if averages and dilated and (padding.startswith(b"SAME") or counts_overhang):
-        raise Unsupported("TVM pads a dilated window wrongly")
-    if not averages and strided and padding == b"SAME_LOWER":
-        raise Unsupported("TVM pads a strided window wrongly for SAME_LOWER")
-
-
 def _check_resize(emitter: Emitter, x: Any, scales: Sequence[Any], sizes: Sequence[Any]) -> None:
     shape = shape_of(x)
     if any(scale != 1 for scale in scales[:2]) or not all(
@@ -61,8 +51,9 @@ def check_operator(emitter: Emitter, name: str, inputs: list[Any], attrs: dict[s
         data = data_of(inputs[position]) if position < len(inputs) else None
         return () if data is None else data.ravel()
 
-    if name in ("AveragePool", "LpPool", "MaxPool"):
-        _check_pool(name, attrs)
+    counts_overhang = attrs.get("ceil_mode") and attrs.get("count_include_pad")
+    if name == "AveragePool" and counts_overhang and max(attrs.get("dilations", [1])) > 1:
+        raise Unsupported("TVM miscounts a dilated window that hangs over the edge")
     elif name == "Resize":
         _check_resize(emitter, inputs[0], values(2), list(map(int, values(3))))
     elif name == "Dropout" and any(values(2)):

@@ -104,8 +104,8 @@ def test_missing_external_data(files, tmp_path):
         byoc.load(tmp_path / "m.onnx")
 
 
-def onnx_file(folder, body, outputs="float[] y"):
-    head = '<ir_version: 8, opset_import: ["": 17, "mine": 1]>'
+def onnx_file(folder, body, outputs="float[] y", opset=17):
+    head = f'<ir_version: 8, opset_import: ["": {opset}, "mine": 1]>'
     proto = onnx.parser.parse_model(f"{head} g (float[n, 6] x) => ({outputs}) {{ {body} }}")
     onnx.save(proto, folder / "g.onnx")
     return folder / "g.onnx"
@@ -152,6 +152,21 @@ def test_onnx_forms_that_tvms_importer_gets_wrong(tmp_path):
     x = np.array([[1, -2, np.nan, 0.5, 3, 0]], "float32")
     for got, wanted in zip(run(x), (x.repeat(2, 1)[None, None], x**3, x == x), strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+def test_an_old_opset_and_windows_that_are_padded_by_name(tmp_path):
+    body = """
+        part = Slice<starts = [1], ends = [6], axes = [1]>(x)
+        image = Unsqueeze<axes = [0, 1]>(part)
+        scales = Constant<value = float[4] {1, 1, 1, 2}>()
+        twice = Upsample(image, scales)
+        lower = MaxPool<kernel_shape = [1, 2], strides = [1, 2], auto_pad = "SAME_LOWER">(image)
+        skips = MaxPool<kernel_shape = [1, 1], strides = [1, 5], auto_pad = "SAME_UPPER">(twice)
+    """
+    file = onnx_file(tmp_path, body, "float[] twice, float[] lower, float[] skips", opset=9)
+    run = Runner(byoc.compile(byoc.load(file, {"x": (1, 6)}), "cpu"))
+    got = [y.ravel().tolist() for y in run(np.arange(6, dtype="float32")[None])]
+    assert got == [[1, 1, 2, 2, 3, 3, 4, 4, 5, 5], [1, 3, 5], [1, 3]]
 
 
 def test_arithmetic_on_onnx_shapes(tmp_path):
