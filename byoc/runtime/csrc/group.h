@@ -94,8 +94,10 @@ struct Group {
         return BYOC_NCCL(Reduce, op.send, op.recv, op.count, type(), how(), op.peer, comm, stream);
       case Kind::kReduceScatter:
         return BYOC_NCCL(ReduceScatter, op.send, op.recv, op.count, type(), how(), comm, stream);
-      case Kind::kSend: return BYOC_NCCL(Send, op.send, bytes, nccl::kBytes, op.peer, comm, stream);
-      case Kind::kRecv: return BYOC_NCCL(Recv, op.recv, bytes, nccl::kBytes, op.peer, comm, stream);
+      case Kind::kSend:
+        return BYOC_NCCL(Send, op.send, bytes, nccl::kBytes, op.peer, comm, stream);
+      case Kind::kRecv:
+        return BYOC_NCCL(Recv, op.recv, bytes, nccl::kBytes, op.peer, comm, stream);
       case Kind::kAllToAll:
         for (int peer = 0; peer < count; ++peer) {
           const char* send = static_cast<const char*>(op.send) + peer * bytes;

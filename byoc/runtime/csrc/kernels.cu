@@ -127,9 +127,16 @@ extern "C" __global__ void resize_integers(Resize job) {
                   : job.from_bits == 32 ? load_integer<int32_t>(job, at)
                                         : load_integer<int64_t>(job, at);
   switch (job.to_bits) {
-    case 8: static_cast<uint8_t*>(job.to)[at] = value; break;
-    case 16: static_cast<uint16_t*>(job.to)[at] = value; break;
-    case 32: static_cast<uint32_t*>(job.to)[at] = value; break;
-    default: static_cast<uint64_t*>(job.to)[at] = value;
+    case 8:
+      static_cast<uint8_t*>(job.to)[at] = value;
+      break;
+    case 16:
+      static_cast<uint16_t*>(job.to)[at] = value;
+      break;
+    case 32:
+      static_cast<uint32_t*>(job.to)[at] = value;
+      break;
+    default:
+      static_cast<uint64_t*>(job.to)[at] = value;
   }
 }

@@ -93,12 +93,18 @@ inline int type_code(DLDataType dtype) {
 
 inline int reduction_code(Reduction reduction) {
   switch (reduction) {
-    case Reduction::kSum: return 0;
-    case Reduction::kProd: return 1;
-    case Reduction::kMax: return 2;
-    case Reduction::kMin: return 3;
-    case Reduction::kAvg: return 4;
-    default: throw Error{"CollectiveUsageError", "a reducing collective needs a reduction"};
+    case Reduction::kSum:
+      return 0;
+    case Reduction::kProd:
+      return 1;
+    case Reduction::kMax:
+      return 2;
+    case Reduction::kMin:
+      return 3;
+    case Reduction::kAvg:
+      return 4;
+    default:
+      throw Error{"CollectiveUsageError", "a reducing collective needs a reduction"};
   }
 }
 

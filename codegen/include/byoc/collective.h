@@ -79,8 +79,7 @@ inline int64_t call_global(const char* name, int64_t argument) {
   TVMFFIByteArray key{name, std::strlen(name)};
   TVMFFIObjectHandle function = nullptr;
   if (TVMFFIFunctionGetGlobal(&key, &function) != 0 || !function) {
-    throw Error{"RuntimeError",
-                "this library runs collectives: import byoc before calling it"};
+    throw Error{"RuntimeError", "this library runs collectives: import byoc before calling it"};
   }
   TVMFFIAny input{}, output{};
   input.type_index = kTVMFFIInt;
