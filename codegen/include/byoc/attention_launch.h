@@ -2,12 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <climits>
-#include <numeric>
 
 #include "byoc/attention_params.h"
-#include "byoc/gemm_launch.h"
 #include "byoc/plain_launch.h"
+#include "byoc/tensor_map.h"
 
 namespace byoc::attention {
 // Local to each object file, so that two of them can share a library whatever built them.
@@ -85,28 +83,16 @@ class Kernel {
  private:
   static constexpr int64_t kLargestSize = 1 << 29;
 
-  // Sequences and heads share the tensor map's third dimension, whose stride divides all of theirs.
   View describe(const Call& call, const Operand& operand, int64_t rows, int depth, int tile,
                 CUtensorMap& map) const {
     if (!shape_.tma) return operand.view();
     // A single row or head has no stride, so it gets one that TMA takes.
-    const int64_t row_stride = operand.tensor.leading ? operand.tensor.leading : 128;
-    int64_t step = 0, span = 0;
-    for (const Mode& mode : operand.tensor.modes) {
-      if (mode.extent <= 1) continue;
-      step = std::gcd(step, mode.stride);
-      span += (mode.extent - 1) * mode.stride;
-    }
-    if (step == 0) step = row_stride;
-    if (span / step >= INT_MAX) call.fail("ValueError", "an operand's batch is too large");
-    const View view = operand.view(step);
-    const cuuint64_t sizes[3] = {cuuint64_t(depth), cuuint64_t(rows), cuuint64_t(span / step + 1)};
-    const cuuint64_t bytes[2] = {cuuint64_t(row_stride * 2), cuuint64_t(step * 2)};
-    const cuuint32_t box[3] = {64, cuuint32_t(tile), 1}, steps[3] = {1, 1, 1};
-    BYOC_CUDA(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-              const_cast<void*>(view.data), sizes, bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const Mode lines{rows, operand.tensor.leading ? operand.tensor.leading : 128};
+    const Mode batch = joined_batch(call, operand.tensor, lines.stride);
+    const View view = operand.view(batch.stride);
+    TiledTensor tensor{view.data, /*element_bytes=*/2, /*input=*/true, depth, lines, batch};
+    tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+    tensor.encode(&map, 64, tile);
     return view;
   }
 

@@ -46,8 +46,7 @@ class Image : public Loader {
     const int lower[2] = {int(-x_.before), int(-y_.before)};
     const int upper[2] = {int(x_.after - x_.reach()), int(y_.after - y_.reach())};
     const cuuint32_t steps[4] = {1, cuuint32_t(x_.stride), cuuint32_t(y_.stride), 1};
-    BYOC_CUDA(cuTensorMapEncodeIm2col, map,
-              bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, 4,
+    BYOC_CUDA(cuTensorMapEncodeIm2col, map, tma_type(element_bytes_, /*input=*/true), 4,
               const_cast<void*>(data_), sizes, strides, lower, upper, kDepthBytes / bytes, box_rows,
               steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

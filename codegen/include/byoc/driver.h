@@ -9,7 +9,7 @@
 #include <string>
 
 // Declares `symbol`, holding the bytes of `file`.
-#define BYOC_EMBED(symbol, file)                                                       \
+#define BYOC_EMBED(symbol, file)                                                            \
   asm(".pushsection .rodata\n.balign 64\n" #symbol ":\n.incbin \"" file "\"\n.popsection"); \
   extern "C" __attribute__((visibility("hidden"))) const unsigned char symbol[]
 
@@ -18,11 +18,11 @@
 #define BYOC_QUOTE(name) BYOC_QUOTE_(name)
 
 // BYOC_DRIVER(cuInit) is the driver's function; BYOC_CUDA(cuInit, 0) calls it and checks.
-#define BYOC_DRIVER(name)                                                                   \
-  ([] {                                                                                     \
-    static const auto function =                                                            \
-        reinterpret_cast<decltype(&name)>(::byoc::driver_symbol(BYOC_QUOTE(name)));         \
-    return function;                                                                        \
+#define BYOC_DRIVER(name)                                                           \
+  ([] {                                                                             \
+    static const auto function =                                                    \
+        reinterpret_cast<decltype(&name)>(::byoc::driver_symbol(BYOC_QUOTE(name))); \
+    return function;                                                                \
   }())
 #define BYOC_CUDA(name, ...) ::byoc::check_driver(BYOC_DRIVER(name)(__VA_ARGS__), #name)
 
@@ -79,12 +79,13 @@ struct Device {
   CUcontext context;
   int capability;
   int sm_count;
+  int shared_bytes;  // the most that one block can have
 
   static const Device& get(int index) {
     static PerDevice<Device> devices;
     return devices.get(index, [index] {
       CUdevice handle;
-      Device device{index, nullptr, 0, 0};
+      Device device{index};
       BYOC_CUDA(cuInit, 0);
       BYOC_CUDA(cuDeviceGet, &handle, index);
       BYOC_CUDA(cuDevicePrimaryCtxRetain, &device.context, handle);
@@ -96,6 +97,7 @@ struct Device {
       device.capability = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
                           attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
       device.sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+      device.shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
       return device;
     });
   }

@@ -3,41 +3,13 @@
 
 #include <algorithm>
 #include <climits>
-#include <numeric>
 
-#include "byoc/entry.h"
-#include "byoc/gemm_params.h"
+#include "byoc/function.h"
+#include "byoc/tensor_map.h"
 
 namespace byoc {
 // Local to each object file, so that two of them can share a library whatever built them.
 namespace {
-
-struct Mode {
-  int64_t extent, stride;
-};
-
-struct Strided {
-  const void* data = nullptr;
-  Mode modes[kMaxModes] = {};  // from the innermost; unused ones have extent 0
-  int64_t leading = 0;
-
-  // The power of two, up to 16, that divides every stride.
-  int alignment() const {
-    int64_t bits = leading | 16;
-    for (const Mode& mode : modes) bits |= mode.extent > 1 ? mode.stride : 0;
-    return bits & -bits;
-  }
-};
-
-inline IndexMap index_map(const Strided& tensor, int64_t unit) {
-  IndexMap map{};
-  for (const Mode& mode : tensor.modes) {
-    if (mode.extent <= 1) continue;
-    if (map.modes < kMaxModes - 1) map.extent[map.modes] = Divisor::of(mode.extent);
-    map.stride[map.modes++] = mode.stride / unit;
-  }
-  return map;
-}
 
 // Describes a left operand that is no matrix, such as the patches of an image.
 struct Loader {
@@ -83,7 +55,7 @@ struct KernelShape {
 class Kernel {
  public:
   Kernel(const char* name, const void* image, const char* arch, KernelShape shape)
-      : name_(name), image_(image), arch_(arch), shape_(shape) {}
+      : function_(name, image, arch, Function::kAllSharedMemory), shape_(shape) {}
 
   [[gnu::noinline]] void launch(const Call& call, const Problem& problem, const Launch& how) {
     const int64_t widest = *std::max_element(problem.n, problem.n + shape_.groups);
@@ -93,7 +65,6 @@ class Kernel {
     }
     const Device& device = call.device();
     DeviceScope scope(device);
-    Loaded& loaded = loaded_.get(device.index, [&] { return load(device); });
 
     GemmParams p{};
     p.m = problem.m;
@@ -108,74 +79,41 @@ class Kernel {
     order_tiles(call, problem, how, p);
     describe_tensors(call, problem, p, maps.at);
 
-    CUlaunchAttribute attributes[2];
-    CUlaunchConfig config{1, 1, 1, static_cast<unsigned>(shape_.threads), 1, 1};
-    config.sharedMemBytes = how.stages * shape_.stage_bytes + shape_.other_shared_bytes;
-    config.hStream = call.stream();
-    config.attrs = attributes;
+    const int shared_bytes = how.stages * shape_.stage_bytes + shape_.other_shared_bytes;
+    Grid grid(p.tiles, shape_.threads, 1, shared_bytes, call.stream());
     p.cluster = p.multicast ? 2 : how.split;
-    if (p.cluster > 1) {
-      attributes[0].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-      attributes[0].value.clusterDim = {static_cast<unsigned>(p.cluster), 1, 1};
-      config.numAttrs = 1;
-    }
-    config.gridDimX = p.tiles;
+    if (p.cluster > 1) set_cluster(grid, p.cluster);
     if (shape_.tma) {
       const int spared = ceil_div(how.spare_sms, p.cluster);
-      const int clusters = resident_clusters(loaded, config, p, device) - spared;
-      config.gridDimX = share_out(p, how, std::max(clusters, 1));
-    }
-    // Only code that was compiled for Hopper or later waits for the kernel in front.
-    if (how.overlap && loaded.waits) {
-      attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-      attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
+      const int clusters = resident_clusters(device, p.cluster, grid.hStream) - spared;
+      grid.gridDimX = share_out(p, how, std::max(clusters, 1));
     }
     void* arguments[] = {&p, &operands, &maps};
-    BYOC_CUDA(cuLaunchKernelEx, &config, loaded.function, arguments, nullptr);
+    function_.launch(device, grid, how.overlap, arguments);
   }
 
  private:
   static constexpr int64_t kLargestSize = INT_MAX - (1 << 16);
   static constexpr int kLargestCluster = 8;
 
-  struct Loaded {
-    CUfunction function;
-    bool waits;
-    std::atomic<int> clusters[kLargestCluster + 1] = {};  // resident at once, by size
-  };
-
   static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
   int weights() const { return shape_.groups * shape_.products; }
 
-  Loaded load(const Device& device) const {
-    RelaxedCapture relaxed;
-    CUfunction function;
-    CUdevice handle;
-    int shared_limit, static_shared, ptx_version;
-    BYOC_CUDA(cuModuleGetFunction, &function, load_module(image_, arch_, device), name_);
-    BYOC_CUDA(cuDeviceGet, &handle, device.index);
-    BYOC_CUDA(cuDeviceGetAttribute, &shared_limit,
-              CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle);
-    BYOC_CUDA(cuFuncGetAttribute, &static_shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
-    BYOC_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-              shared_limit - static_shared);
-    BYOC_CUDA(cuFuncGetAttribute, &ptx_version, CU_FUNC_ATTRIBUTE_PTX_VERSION, function);
-    return {function, ptx_version >= 90};
+  static void set_cluster(Grid& grid, unsigned blocks) {
+    grid.add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {blocks, 1, 1};
   }
 
   // With one block on each multiprocessor. Clusters stay within a GPC, so some may be left over.
-  int resident_clusters(Loaded& loaded, CUlaunchConfig config, const GemmParams& p,
-                        const Device& device) const {
-    if (p.cluster == 1) return device.sm_count;
-    int count = loaded.clusters[p.cluster].load(std::memory_order_relaxed);
-    if (count == 0) {
+  int resident_clusters(const Device& device, int blocks, CUstream stream) {
+    if (blocks == 1) return device.sm_count;
+    return clusters_[blocks - 2].get(device.index, [&] {
       RelaxedCapture relaxed;
-      config.gridDimX = p.cluster;
-      config.sharedMemBytes = 200 << 10;
-      BYOC_CUDA(cuOccupancyMaxActiveClusters, &count, loaded.function, &config);
-      loaded.clusters[p.cluster] = count = std::max(count, 1);
-    }
-    return count;
+      Grid grid(blocks, shape_.threads, 1, /*shared_bytes=*/200 << 10, stream);
+      set_cluster(grid, blocks);
+      int count;
+      BYOC_CUDA(cuOccupancyMaxActiveClusters, &count, function_.on(device), &grid);
+      return std::max(count, 1);
+    });
   }
 
   // Decides which tiles are split, and returns the number of blocks.
@@ -215,14 +153,6 @@ class Kernel {
     p.tiles = fast * slow * problem.batch;
   }
 
-  static int64_t common_stride(const Strided& tensor) {
-    int64_t common = 0;
-    for (const Mode& mode : tensor.modes) {
-      if (mode.extent > 1) common = std::gcd(common, mode.stride);
-    }
-    return common;
-  }
-
   void describe_tensors(const Call& call, const Problem& problem, GemmParams& p,
                         CUtensorMap* maps) const {
     const bool halved = p.multicast && !p.order.fast_is_m;
@@ -243,37 +173,31 @@ class Kernel {
       p.out[group] = problem.out[group];
       p.tma_store[group] = shape_.store_columns && n * shape_.out_bytes % 16 == 0;
       if (p.tma_store[group]) {
-        encode(maps + 1 + weights() + group, problem.out[group], shape_.out_bytes, false,
-               {n, problem.m, problem.batch}, {n, n * problem.m}, {shape_.store_columns, 16});
+        const Mode rows{problem.m, n}, batch{problem.batch, n * problem.m};
+        const TiledTensor out{p.out[group], shape_.out_bytes, /*input=*/false, n, rows, batch};
+        out.encode(maps + 1 + weights() + group, shape_.store_columns, 16);
       }
     }
   }
 
-  // However many batch modes there are, the tensor map has one: its stride divides all of theirs.
   Matrix describe_matrix(const Call& call, const Strided& matrix, int64_t extent, int64_t k,
                          bool k_major, int tile, bool halved, CUtensorMap* map) const {
     if (!shape_.tma || k == 0) {
       return {matrix.data, matrix.leading, index_map(matrix, 1),
               matrix.alignment() * shape_.element_bytes};
     }
-    const int64_t common = common_stride(matrix), step = common ? common : matrix.leading;
-    int64_t steps = 1;
-    for (const Mode& mode : matrix.modes) {
-      if (mode.extent > 1) steps += (mode.extent - 1) * (mode.stride / step);
-    }
-    if (steps > kLargestSize) call.fail("ValueError", "an operand's batch is too large");
+    const Mode lines{k_major ? extent : k, matrix.leading};
+    const Mode batch = joined_batch(call, matrix, matrix.leading);
+    const TiledTensor tensor{
+        matrix.data, shape_.element_bytes, /*input=*/true, k_major ? k : extent, lines, batch};
     const int depth = kDepthBytes / shape_.element_bytes;
-    auto with_box = [&](CUtensorMap* to, int lines) {
-      encode(to, matrix.data, shape_.element_bytes, true,
-             {k_major ? k : extent, k_major ? extent : k, steps}, {matrix.leading, step},
-             {depth, lines});
-    };
+    auto with_box = [&](CUtensorMap* to, int box_lines) { tensor.encode(to, depth, box_lines); };
     if (k_major) {
       for_panels(extent, tile, halved, map, with_box);
     } else {
       with_box(map, depth / (halved ? 2 : 1));
     }
-    return {matrix.data, matrix.leading, index_map(matrix, step), 16};
+    return {matrix.data, matrix.leading, index_map(matrix, batch.stride), 16};
   }
 
   // Encodes the map of a K-major operand's whole panels, and that of its short last one.
@@ -284,35 +208,9 @@ class Kernel {
       with_box(map + 1 + weights() + shape_.groups, extent % tile);
   }
 
-  static void encode(CUtensorMap* map, const void* data, int element_bytes, bool input,
-                     const int64_t (&extents)[3], const int64_t (&strides)[2],
-                     const int (&box)[2]) {
-    // Only the width of a type matters, but for TF32, which the copy engine rounds as it loads.
-    const auto type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                      : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                      : input              ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                           : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-    const int line = box[0] * element_bytes;
-    const auto swizzle = line == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                         : line == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                         : line == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
-                                      : CU_TENSOR_MAP_SWIZZLE_NONE;
-    const cuuint64_t sizes[3] = {cuuint64_t(extents[0]), cuuint64_t(extents[1]),
-                                 cuuint64_t(extents[2])};
-    const cuuint64_t bytes[2] = {cuuint64_t(strides[0] * element_bytes),
-                                 cuuint64_t(strides[1] * element_bytes)};
-    const cuuint32_t box_sizes[3] = {cuuint32_t(box[0]), cuuint32_t(box[1]), 1},
-                     steps[3] = {1, 1, 1};
-    BYOC_CUDA(cuTensorMapEncodeTiled, map, type, 3, const_cast<void*>(data), sizes, bytes,
-              box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  }
-
-  const char* name_;
-  const void* image_;
-  const char* arch_;
+  Function function_;
   KernelShape shape_;
-  PerDevice<Loaded> loaded_;
+  PerDevice<int> clusters_[kLargestCluster - 1];  // resident at once, for each size from 2
 };
 
 }  // namespace

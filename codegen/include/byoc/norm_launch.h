@@ -1,9 +1,12 @@
 // The host side of the norm kernels.
 #pragma once
 
-#include "byoc/gemm_launch.h"
+#include <algorithm>
+#include <climits>
+
 #include "byoc/norm_params.h"
 #include "byoc/plain_launch.h"
+#include "byoc/strided.h"
 
 namespace byoc {
 namespace {
