@@ -10,10 +10,13 @@ import tvm_ffi
 
 from .errors import CollectiveUsageError
 
-INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
-REDUCIBLE = (*INTEGERS, "float16", "bfloat16", "float32", "float64")
-
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13  # DLDeviceType
+
+
+def cuda_index(value: Any) -> int | None:
+    """The card that holds a DLPack tensor; None for any other value."""
+    kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (_CPU, 0)
+    return index if kind in (_CUDA, _MANAGED) else None
 
 
 def place_name(device: int | None) -> str:
@@ -69,14 +72,13 @@ def as_buffer(tensor: Any, role: str, *, written: bool = False) -> Buffer:
         buffer = Buffer(tensor, address, tensor.shape, tensor.dtype.name, tensor.itemsize, None)
     else:
         view = _import_dlpack(tensor, role)
-        kind, index = view.__dlpack_device__()
-        if kind not in (_CPU, _CUDA, _PINNED, _MANAGED):
+        if view.__dlpack_device__()[0] not in (_CPU, _CUDA, _PINNED, _MANAGED):
             raise CollectiveUsageError(f"{role} is on {view.device}, not the host or a CUDA device")
         itemsize, spare_bits = divmod(view.dtype.bits, 8)
         if spare_bits:
             raise CollectiveUsageError(f"{role} has type {view.dtype}; view it as whole bytes")
         contiguous = view.is_contiguous()
-        device = index if kind in (_CUDA, _MANAGED) else None
+        device = cuda_index(view)
         shape, dtype = tuple(view.shape), str(view.dtype)
         buffer = Buffer(tensor, view.data_ptr(), shape, dtype, itemsize * view.dtype.lanes, device)
     if not contiguous:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from .buffers import Buffer, as_buffer, place_name, require_alike
+from .buffers import Buffer, as_buffer, cuda_index, place_name, require_alike
 from .collectives import Collectives
 from .device import DeviceEngine, DeviceHandle, active_torch, pack_group, raw_stream
 from .errors import CollectiveUsageError
@@ -17,8 +17,6 @@ from .transport import Transport
 
 if TYPE_CHECKING:
     from .channel import Channel
-
-_CUDA = 2  # DLDeviceType
 
 
 @dataclass
@@ -169,8 +167,7 @@ class CommandBuffer(Collectives["CommandBuffer"]):
             return self._first_buffer.device, self._first_buffer.tensor
         for command in self._commands:
             for argument in command.arguments if isinstance(command, _Kernel) else ():
-                kind, index = getattr(argument, "__dlpack_device__", lambda: (0, 0))()
-                if kind == _CUDA:
+                if (index := cuda_index(argument)) is not None:
                     return index, argument
         return None, None
 

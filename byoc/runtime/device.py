@@ -8,40 +8,43 @@ from typing import Any
 
 import tvm_ffi
 
+from byoc.codegen.collective.reductions import REDUCTIONS
+
 from . import native
 from .environment import Settings
 from .errors import CollectiveUsageError
 from .handle import Handle
-from .ops import KINDS, REDUCTIONS, Op
+from .ops import KINDS, Op
 
-_OP = struct.Struct("=iiiBBHqQQii")  # Op in csrc/byoc/collective.h
+_OP = struct.Struct("=iiiBBHqQQii")  # Op in byoc/collective.h
 _EVERYTHING = -1
 _CAPTURED = 0
 _SIGNAL_SECONDS = 0.2  # A wait returns to Python this often, so that Ctrl-C works.
 
 
-def pack_op(op: Op, send: int, recv: int, starts_group: bool = False) -> bytes:
+def reduction_code(reduction: str | None) -> int:
+    return (None, *REDUCTIONS).index(reduction)
+
+
+def _pack_op(op: Op, starts_group: bool) -> bytes:
     dtype = tvm_ffi.dtype(op.buffer.dtype)
     return _OP.pack(
         KINDS.index(op.kind),
-        REDUCTIONS.index(op.reduction),
+        reduction_code(op.reduction),
         -1 if op.peer is None else op.peer,
         dtype.type_code,
         dtype.bits,
         dtype.lanes,
         op.count,
-        send,
-        recv,
+        op.send.address if op.send else 0,
+        op.recv.address if op.recv else 0,
         starts_group,
         op.stage_send,
     )
 
 
 def pack_group(group: list[Op]) -> bytes:
-    return b"".join(
-        pack_op(op, op.send.address if op.send else 0, op.recv.address if op.recv else 0, at == 0)
-        for at, op in enumerate(group)
-    )
+    return b"".join(_pack_op(op, at == 0) for at, op in enumerate(group))
 
 
 def raw_stream(stream: Any) -> int:

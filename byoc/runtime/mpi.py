@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from .buffers import INTEGERS
 from .errors import CollectiveError, disagreement, timed_out
 from .ops import Op
 from .transport import Transport
@@ -42,7 +41,7 @@ def load_mpi() -> Any:
 
 
 def _average(total: np.ndarray, ranks: int) -> np.ndarray:
-    if total.dtype.name not in INTEGERS:
+    if total.dtype.kind == "f":
         return total / ranks
     return (total - np.fmod(total, ranks)) // ranks  # Toward zero, as NCCL does.
 

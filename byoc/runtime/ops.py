@@ -4,10 +4,12 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from .buffers import REDUCIBLE, Buffer, as_buffer, require_alike
+from byoc.codegen.collective.reductions import REDUCIBLE, REDUCING_KINDS, REDUCTIONS
+
+from .buffers import Buffer, as_buffer, require_alike
 from .errors import CollectiveUsageError
 
-# Both are in the order of the enums in byoc/collective.h.
+# In the order of `Kind` in byoc/collective.h.
 KINDS = (
     "all_gather",
     "all_reduce",
@@ -18,9 +20,7 @@ KINDS = (
     "send",
     "recv",
 )
-REDUCTIONS = (None, "sum", "prod", "min", "max", "avg")
 
-_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _PEER_WORDS = {
     "broadcast": "with root",
     "reduce": "with root",
@@ -66,9 +66,9 @@ def checked_integer(value: Any, name: str) -> int:
         raise CollectiveUsageError(f"{name} must be an integer, not {value!r}") from None
 
 
-def checked_reduction(what: str, reduction: Any, dtype: str, allowed: tuple[Any, ...]) -> None:
+def checked_reduction(what: str, reduction: Any, dtype: str, allowed: tuple[str, ...]) -> None:
     if not isinstance(reduction, str) or reduction not in allowed:
-        names = ", ".join(filter(None, allowed))
+        names = ", ".join(allowed)
         raise CollectiveUsageError(
             f"{what}: the reduction must be one of {names}, not {reduction!r}"
         )
@@ -95,7 +95,7 @@ def make_op(
     target = None if recv is None else as_buffer(recv, f"{kind}'s recv buffer", written=writes)
     either = source or target
     assert either is not None
-    if kind in _REDUCING:
+    if kind in REDUCING_KINDS:
         checked_reduction(kind, reduction, either.dtype, REDUCTIONS)
     elif reduction is not None:
         raise CollectiveUsageError(f"{kind} has no reduction, but {reduction!r} was given")

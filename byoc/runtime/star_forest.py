@@ -12,10 +12,10 @@ import tvm_ffi
 
 from .buffers import Buffer, as_buffer, require_alike
 from .channel import Channel
-from .device import DeviceEngine, DeviceHandle, pack_group
+from .device import DeviceEngine, DeviceHandle, pack_group, reduction_code
 from .errors import CollectiveUsageError, RankMismatchError
 from .handle import Handle
-from .ops import REDUCTIONS, Op, checked_integer, checked_reduction
+from .ops import Op, checked_integer, checked_reduction
 from .transport import Transport
 
 _COMBINE: dict[str, np.ufunc] = {
@@ -285,7 +285,7 @@ def _begin_on_device(
         if op is None:
             lib.move_rows(*rows, len(route.unpacked), row_bytes, True, stream)
         else:
-            dtype, reduction = tvm_ffi.dtype(target.dtype), REDUCTIONS.index(op)
+            dtype, reduction = tvm_ffi.dtype(target.dtype), reduction_code(op)
             lib.reduce_rows(*rows, len(route.targets), row_bytes, dtype, reduction, stream)
         lib.release(address, staging, stream)
         return DeviceHandle(engine, lib.submit_nothing(address, stream), (source, target))

@@ -7,10 +7,8 @@ from ..errors import Unsupported
 from ..gemm.spec import GemmSpec
 from ..sizes import ONE, Size, product
 from ..spec import Spec
+from .reductions import REDUCIBLE, REDUCING_KINDS, REDUCTIONS
 
-REDUCTIONS = ("sum", "prod", "min", "max", "avg")
-_INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
-REDUCIBLE = (*_INTEGERS, "float16", "bfloat16", "float32", "float64")
 MOVABLE = frozenset({*REDUCIBLE, *DTYPES})
 
 
@@ -37,7 +35,7 @@ class Collective:
     def validate(self, dtype: str | None) -> None:
         if dtype not in MOVABLE:
             raise Unsupported(f"{self.kind} cannot move {dtype or 'a tensor of unknown dtype'}")
-        if self.kind in ("all_reduce", "reduce", "reduce_scatter"):
+        if self.kind in REDUCING_KINDS:
             if self.reduction not in REDUCTIONS:
                 names = ", ".join(REDUCTIONS)
                 raise Unsupported(f"{self.kind} takes one of {names}, not {self.reduction!r}")
