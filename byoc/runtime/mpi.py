@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .errors import CollectiveError, disagreement, timed_out
+from .errors import CollectiveError, CollectiveUsageError, disagreement, timed_out
+from .mpi_calls import TRANSFER_TAG, MpiCalls, Requests
 from .ops import Op
 from .transport import Transport
 
@@ -51,16 +52,27 @@ class MpiTransport(Transport):
         self._mpi = load_mpi()
         self._rank, self._count, self._timeout = comm.Get_rank(), comm.Get_size(), timeout
         self._failure: CollectiveError | None = None
-        self.allows_threads = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
+        level = self._mpi.Query_thread()
+        self.allows_threads = level == self._mpi.THREAD_MULTIPLE
+        self._main_thread_only = level < self._mpi.THREAD_SERIALIZED
         # Checks have their own communicator, so that a check is never paired with data.
         self._data, self._control = self._duplicate(comm), self._duplicate(comm)
 
-    def _duplicate(self, comm: Any) -> Any:
+    def _duplicate(self, comm: Any) -> MpiCalls:
+        self._require_permitted_thread()
         duplicate, request = comm.Idup()
         self._complete("the other ranks to open the channel", lambda: [request])
-        return duplicate
+        return MpiCalls(self._mpi, duplicate)
 
-    def _complete(self, what: object, post: Callable[[], list[Any]]) -> None:
+    def _require_permitted_thread(self) -> None:
+        if self._main_thread_only and not self._mpi.Is_thread_main():
+            raise CollectiveUsageError(
+                "MPI was started for its main thread alone; call from that thread, or leave "
+                "mpi4py's thread level at 'multiple'"
+            )
+
+    def _complete(self, what: object, post: Callable[[], Requests]) -> None:
+        self._require_permitted_thread()
         if self._failure:
             raise self._failure
         requests, start = [], time.monotonic()
@@ -87,14 +99,13 @@ class MpiTransport(Transport):
 
     def exchange(self, messages: list[bytes]) -> list[bytes]:
         what = "a set-up exchange"
-        sizes = np.array([len(message) for message in messages], np.int64)
+        sources = [np.frombuffer(message, np.uint8) for message in messages]
+        sizes = np.array([source.size for source in sources], np.int64)
         reply_sizes = np.empty_like(sizes)
-        self._complete(what, lambda: [self._control.Ialltoall(sizes, reply_sizes)])
-        replies = np.empty(reply_sizes.sum(), np.uint8)
-        out = [b"".join(messages), sizes.tolist(), self._mpi.BYTE]
-        back = [replies, reply_sizes.tolist(), self._mpi.BYTE]
-        self._complete(what, lambda: [self._control.Ialltoallv(out, back)])
-        return [reply.tobytes() for reply in np.split(replies, reply_sizes.cumsum()[:-1])]
+        self._complete(what, lambda: [self._control.comm.Ialltoall(sizes, reply_sizes)])
+        replies = [np.empty(size, np.uint8) for size in reply_sizes]
+        self._complete(what, lambda: self._control.trade(sources, replies))
+        return [reply.tobytes() for reply in replies]
 
     def agree(self, groups: list[list[Op]]) -> None:
         calls: list[str] = []
@@ -113,7 +124,7 @@ class MpiTransport(Transport):
         text = "\n".join([*calls, "no further collective"]).encode()
         digest = hashlib.sha256(text).digest()
         digests = bytearray(len(digest) * self._count)
-        self._complete(calls[0], lambda: [self._control.Iallgather(digest, digests)])
+        self._complete(calls[0], lambda: [self._control.comm.Iallgather(digest, digests)])
         if digests == digest * self._count:
             return
         lists = [reply.decode().split("\n") for reply in self.exchange([text] * self._count)]
@@ -127,10 +138,11 @@ class MpiTransport(Transport):
         pairs.sort(key=lambda op: (op.kind == "send") != (self._rank < (op.peer or 0)))
         replies = [bytearray(_SIGNATURE_BYTES) for _ in pairs]
 
-        def post() -> list[Any]:
-            sends = [self._control.Isend(str(op).encode(), op.peer) for op in pairs]
-            peers = [op.peer for op in pairs]
-            return sends + list(map(self._control.Irecv, replies, peers))
+        def post() -> Requests:
+            comm = self._control.comm
+            sends = [comm.Isend(str(op).encode(), op.peer, TRANSFER_TAG) for op in pairs]
+            receives = zip(replies, pairs, strict=True)
+            return sends + [comm.Irecv(reply, op.peer, TRANSFER_TAG) for reply, op in receives]
 
         self._complete(pairs[0], post)
         for op, reply in zip(pairs, replies, strict=True):
@@ -146,13 +158,14 @@ class MpiTransport(Transport):
         # Copies are taken before any receive is posted.
         sources = [self._source(op) for op in group]
 
-        def post() -> list[Any]:
-            return [
-                self._post_reduction(op, source, finishers)
-                if op.reduction
-                else self._post(op, source)
-                for op, source in zip(group, sources, strict=True)
-            ]
+        def post() -> Requests:
+            requests = []
+            for op, source in zip(group, sources, strict=True):
+                if op.reduction:
+                    requests += self._post_reduction(op, source, finishers)
+                else:
+                    requests += self._post(op, source)
+            return requests
 
         self._complete(group[0] if group else "nothing", post)
         for finish in finishers:
@@ -167,26 +180,25 @@ class MpiTransport(Transport):
         wider = _WIDER_FOR_AVERAGE if op.reduction == "avg" else _WIDER
         return op.send.as_values().astype(wider.get(op.send.dtype, op.send.dtype), copy=copy)
 
-    def _post(self, op: Op, source: Any) -> Any:
+    def _post(self, op: Op, source: Any) -> Requests:
+        peer = op.peer or 0
         if op.recv is None:
-            return self._data.Isend(source, op.peer)
+            return self._data.send(source, peer)
         target = op.recv.as_bytes()
         if op.kind == "recv":
-            return self._data.Irecv(target, op.peer)
+            return self._data.recv(target, peer)
         if op.kind == "broadcast":
-            if op.peer == self._rank and not op.recv.overlaps(op.send):
+            if peer == self._rank and not op.recv.overlaps(op.send):
                 target[:] = source
-            return self._data.Ibcast(target, op.peer)
-        start = self._data.Iallgather if op.kind == "all_gather" else self._data.Ialltoall
+            return self._data.broadcast(target, peer)
+        start = self._data.all_gather if op.kind == "all_gather" else self._data.all_to_all
         return start(source, target)
 
-    def _post_reduction(self, op: Op, source: Any, finishers: list[Callable[[], None]]) -> Any:
-        mpi = self._mpi
+    def _post_reduction(self, op: Op, source: Any, finishers: list[Callable[[], None]]) -> Requests:
+        mpi, root = self._mpi, op.peer or 0
         how = {"prod": mpi.PROD, "min": mpi.MIN, "max": mpi.MAX}.get(op.reduction or "", mpi.SUM)
-        name = {"float32": "FLOAT", "float64": "DOUBLE"}.get(source.dtype.name)
-        element = getattr(mpi, name or f"{source.dtype.name.upper()}_T")
-        if op.recv is None or (op.kind == "reduce" and op.peer != self._rank):
-            return self._data.Ireduce([source, element], None, how, op.peer)
+        if op.recv is None or (op.kind == "reduce" and root != self._rank):
+            return self._data.reduce(source, None, how, root)
         target = total = op.recv.as_values()
         if source.dtype != target.dtype or op.reduction == "avg":
             total = np.empty(op.count, source.dtype)
@@ -197,16 +209,14 @@ class MpiTransport(Transport):
                     np.copyto(target, result, casting="unsafe")
 
             finishers.append(finish)
-        buffers = [source, element], [total, element]
         if op.kind == "reduce":
-            return self._data.Ireduce(*buffers, how, op.peer)
-        if op.kind == "all_reduce":
-            return self._data.Iallreduce(*buffers, how)
-        return self._data.Ireduce_scatter_block(*buffers, how)
+            return self._data.reduce(source, total, how, root)
+        start = self._data.all_reduce if op.kind == "all_reduce" else self._data.reduce_scatter
+        return start(source, total, how)
 
     def split(self, color: int | None, rank: int) -> Transport | None:
         # Split has no non-blocking form, but the caller has just heard from every rank.
-        comm = self._control.Split(self._mpi.UNDEFINED if color is None else color, rank)
+        comm = self._control.comm.Split(self._mpi.UNDEFINED if color is None else color, rank)
         if color is None:
             return None
         transport = MpiTransport(comm, self._timeout)
@@ -215,5 +225,5 @@ class MpiTransport(Transport):
 
     def close(self) -> None:
         if not self._failure and not self._mpi.Is_finalized():
-            self._data.Free()
-            self._control.Free()
+            self._data.comm.Free()
+            self._control.comm.Free()

@@ -41,6 +41,10 @@ def test_exit_is_clean_with_channels_and_graphs_alive(launch, memory, count):
     assert outcome.statuses == [0], outcome.output
 
 
+def test_mpi_is_called_only_from_threads_that_it_permits(launch):
+    launch("funneled.py", 2).require("check_other_threads_are_refused")
+
+
 def test_an_absent_mpi_rank_is_an_error_that_ends_the_job(launch):
     outcome = launch("host_faults.py", 2)
     outcome.require("check_an_absent_rank", ranks=[0])

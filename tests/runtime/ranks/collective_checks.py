@@ -1,10 +1,12 @@
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import FLOATS, INTEGERS, assert_same, numpy_type
+from harness import FLOATS, INTEGERS, Host, assert_same, numpy_type
 from mpi4py import MPI
 
-from byoc.runtime import Channel, CollectiveUsageError, RankMismatchError
+from byoc.runtime import Channel, CollectiveUsageError, RankMismatchError, mpi_calls
 
 REDUCTIONS = ["sum", "prod", "min", "max", "avg"]
 
@@ -111,6 +113,27 @@ def check_a_large_message(channel, memory):
     handle.wait()
     assert handle.done()
     np.testing.assert_array_equal(memory.get(tensor), values * channel.count)
+
+
+def check_host_tensors_longer_than_an_mpi_count(channel, _memory):
+    with mock.patch.object(mpi_calls, "SLICE_BYTES", 16):
+        for dtype in ("int8", "float64"):
+            commands = channel.record()
+            cases = list(every_case(commands, channel, Host(), dtype, piece=19))
+            commands.submit().wait()
+            for label, tensor, expected in cases:
+                assert_same(tensor, expected, f"{label} of {dtype}")
+        # One rank posts its transfer ahead of the collective, and the other behind it.
+        mine, commands = np.full(24 * channel.count, channel.rank, np.int8), channel.record()
+        note = np.full(24, 9 * (channel.rank == 0), np.int8)
+        if channel.rank == 0:
+            commands.send(note, 1)
+        commands.all_to_all(mine)
+        if channel.rank == 1:
+            commands.recv(note, 0)
+        commands.submit().wait()
+        assert mine.tolist() == np.repeat(range(channel.count), 24).tolist()
+        assert (note == 9 * (channel.rank < 2)).all()
 
 
 def check_types_that_only_move(channel, memory):
