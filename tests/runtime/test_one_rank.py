@@ -162,6 +162,15 @@ def test_one_rank_runs_every_kind_on_any_tensor(channel):
         channel.broadcast(torch.ones(2, dtype=torch.complex64))
 
 
+@pytest.mark.gpu
+def test_one_ranks_average_on_the_device_reaches_the_last_element(channel):
+    torch = pytest.importorskip("torch")
+    # NCCL gives three blocks 2,732 each.
+    source, out = torch.ones(8197, device="cuda"), torch.zeros(8197, device="cuda")
+    channel.all_reduce(source, out, op="avg").wait()
+    assert (out == 1).all()
+
+
 def test_submission_returns_at_once_until_the_queue_is_full(monkeypatch):
     monkeypatch.setenv("BYOC_QUEUE_DEPTH", "1")
     with Channel() as channel:

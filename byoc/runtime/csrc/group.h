@@ -81,7 +81,8 @@ struct Group {
     if (op.count == 0) return;
     size_t bytes = piece_bytes(op);
     auto type = [&] { return nccl::type_code(op.dtype); };
-    auto how = [&] { return nccl::reduction_code(op.reduction); };
+    // NCCL before 2.29.7 leaves the last elements of one rank's average unwritten.
+    auto how = [&] { return nccl::reduction_code(count == 1 ? Reduction::kSum : op.reduction); };
     switch (op.kind) {
       case Kind::kAllGather:
         return BYOC_NCCL(AllGather, op.send, op.recv, bytes, nccl::kBytes, comm, stream);
