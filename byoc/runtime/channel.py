@@ -13,7 +13,14 @@ from . import native
 from .collectives import Collectives
 from .command_buffer import CommandBuffer
 from .device import DeviceEngine
-from .environment import Launch, Settings, checked_id, detect_launch, read_settings
+from .environment import (
+    Launch,
+    Settings,
+    checked_id,
+    detect_launch,
+    read_settings,
+    require_blocking_nccl,
+)
 from .errors import CollectiveError, CollectiveUsageError
 from .handle import Handle
 from .host import HostQueue
@@ -223,6 +230,7 @@ class Channel(Collectives[Handle]):
         if device is not None and self._device not in (None, device):
             raise CollectiveUsageError(f"this channel is on cuda:{self._device}, not cuda:{device}")
         if self._engine is None:
+            require_blocking_nccl()
             library = native.library_with_nccl()
             if self._device is None:
                 self._device = (

@@ -73,6 +73,15 @@ def checked_id(given: object) -> bytes | None:
     return bytes(given)
 
 
+def require_blocking_nccl() -> None:
+    """The variable overrides what a communicator asks for, and calls would then return early."""
+    if os.environ.get("NCCL_COMM_BLOCKING") == "0":
+        raise CollectiveUsageError(
+            "NCCL_COMM_BLOCKING=0 makes every NCCL communicator non-blocking, and a channel "
+            "needs a blocking one; unset it"
+        )
+
+
 @dataclass(frozen=True)
 class Settings:
     timeout: float

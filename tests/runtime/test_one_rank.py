@@ -239,11 +239,19 @@ def test_the_kernels_compile():
     assert native.kernel_image(80).startswith(bytes.fromhex("50ed55ba"))
 
 
-def test_compiled_code_reaches_the_runtime_and_hears_that_nccl_is_missing(monkeypatch, tmp_path):
-    monkeypatch.setenv("BYOC_NCCL_LIBRARY", str(tmp_path / "libnccl.so.2"))
+@pytest.mark.parametrize(
+    ("variables", "error", "cause"),
+    [
+        ({}, CollectiveError, "Install the `nccl` extra"),
+        ({"NCCL_COMM_BLOCKING": "0"}, CollectiveUsageError, "NCCL_COMM_BLOCKING=0"),
+    ],
+)
+def test_compiled_code_hears_why_it_cannot_connect(monkeypatch, tmp_path, variables, error, cause):
+    for name, value in (variables | {"BYOC_NCCL_LIBRARY": str(tmp_path / "libnccl.so.2")}).items():
+        monkeypatch.setenv(name, value)
     native.library_with_nccl.cache_clear()
     source = (Path(__file__).parent / "ranks/region.cc").read_text()
     built = toolchain.host_job(source, shared=True, include_dirs=[INCLUDE_DIR]).run()
     region = tvm_ffi.load_module(str(built))
-    with pytest.raises(CollectiveError, match="Install the `nccl` extra"):
+    with pytest.raises(error, match=cause):
         region.all_reduce(floats())

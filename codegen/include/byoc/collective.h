@@ -89,13 +89,16 @@ inline int64_t call_global(const char* name, int64_t argument) {
   if (status == 0) return output.v_int64;
   TVMFFIObjectHandle raised = nullptr;
   TVMFFIErrorMoveFromRaised(&raised);
-  std::string message = std::string(name) + " was interrupted";
+  Error error{"CollectiveError", std::string(name) + " was interrupted"};
   if (raised) {
-    const TVMFFIByteArray& text = TVMFFIErrorGetCellPtr(raised)->message;
-    message.assign(text.data, text.size);
+    const TVMFFIErrorCell& cell = *TVMFFIErrorGetCellPtr(raised);
+    error.message.assign(cell.message.data, cell.message.size);
+    for (const char* kind : {"CollectiveUsageError", "CollectiveTimeoutError"}) {
+      if (std::string(cell.kind.data, cell.kind.size) == kind) error.kind = kind;
+    }
     TVMFFIObjectDecRef(raised);
   }
-  throw Error{"CollectiveError", message};
+  throw error;
 }
 
 // The default channel's communicator. Only the call that connects it enters Python.
