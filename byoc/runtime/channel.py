@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -32,6 +33,7 @@ from .transport import Transport
 _live_channels: list["Channel"] = []
 _spent_ids: set[bytes] = set()
 _default: "Channel | None" = None
+_opening_default = threading.Lock()
 
 
 class Channel(Collectives[Handle]):
@@ -86,6 +88,7 @@ class Channel(Collectives[Handle]):
         self._settings, self._transport, self._mailbox, self._id = settings, transport, mailbox, id
         self._queue = HostQueue(settings.queue_depth, bool(transport and transport.allows_threads))
         self._engine: DeviceEngine | None = None
+        self._connecting = threading.Lock()
         self._closed = False
         _live_channels.append(self)
         return self
@@ -227,19 +230,21 @@ class Channel(Collectives[Handle]):
 
     def device_engine(self, device: int | None = None) -> DeviceEngine:
         self._require_open()
-        if device is not None and self._device not in (None, device):
-            raise CollectiveUsageError(f"this channel is on cuda:{self._device}, not cuda:{device}")
-        if self._engine is None:
-            require_blocking_nccl()
-            library = native.library_with_nccl()
-            if self._device is None:
-                self._device = (
-                    self.local_rank % library.device_count() if device is None else device
+        with self._connecting:
+            if device is not None and self._device not in (None, device):
+                raise CollectiveUsageError(
+                    f"this channel is on cuda:{self._device}, not cuda:{device}"
                 )
-            self._engine = DeviceEngine(
-                self._device, self.rank, self.count, self._take_id(), self._settings
-            )
-        return self._engine
+            if self._engine is None:
+                self._engine = self._new_engine(device)
+            return self._engine
+
+    def _new_engine(self, device: int | None) -> DeviceEngine:
+        require_blocking_nccl()
+        library = native.library_with_nccl()
+        if self._device is None:
+            self._device = self.local_rank % library.device_count() if device is None else device
+        return DeviceEngine(self._device, self.rank, self.count, self._take_id(), self._settings)
 
     def _take_id(self) -> bytes:
         if self._id is None:
@@ -294,9 +299,10 @@ def _join_launch(
 def default_channel() -> Channel:
     """The channel that compiled modules use: `Channel()`, unless another was set."""
     global _default
-    if _default is None:
-        _default = Channel()
-    return _default
+    with _opening_default:
+        if _default is None:
+            _default = Channel()
+        return _default
 
 
 def set_default_channel(channel: Channel | None) -> None:

@@ -38,6 +38,7 @@ class HostQueue:
     def __init__(self, depth: int, threaded: bool) -> None:
         self._executor = ThreadPoolExecutor(1, "byoc-host") if threaded else None
         self._room = threading.Semaphore(depth)
+        self._submitting = threading.Lock()
         self._inside = threading.local()
         self._streak = _Streak()
         self._newest = Handle()
@@ -47,16 +48,17 @@ class HostQueue:
             # A recorded kernel that runs a collective would otherwise wait for itself.
             job()
             return Handle()
-        if self._streak.reported:
-            self._streak = _Streak()
-        self._room.acquire()
-        future: Future[None] = Future()
-        if self._executor:
-            self._executor.submit(self._run, job, future, self._streak)
-        else:
-            self._run(job, future, self._streak)
-        self._newest = HostHandle(future, self._streak)
-        return self._newest
+        with self._submitting:
+            if self._streak.reported:
+                self._streak = _Streak()
+            self._room.acquire()
+            future: Future[None] = Future()
+            if self._executor:
+                self._executor.submit(self._run, job, future, self._streak)
+            else:
+                self._run(job, future, self._streak)
+            self._newest = HostHandle(future, self._streak)
+            return self._newest
 
     def _run(self, job: Callable[[], None], future: Future[None], streak: _Streak) -> None:
         self._inside.job = True
