@@ -87,6 +87,7 @@ EXPORT CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdev
   if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) GIVE(value, 9);
   if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) GIVE(value, 0);
   if (which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) GIVE(value, kSms);
+  if (which == CU_DEVICE_ATTRIBUTE_MAX_PITCH) GIVE(value, INT32_MAX);
   REQUIRE(which == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   GIVE(value, kSharedBytes);
 }

@@ -22,12 +22,13 @@ struct Buffer {
 class Ranks {
  public:
   explicit Ranks(const Call& call)
-      : channel(ccl::default_communicator(call.device().index)),
+      : device(call.device()),
+        channel(ccl::default_communicator(device.index)),
         rank(channel.rank()),
         count(channel.count()),
         stream(call.stream()),
         call_(call),
-        scope_(call.device()) {}
+        scope_(device) {}
 
   [[noreturn, gnu::cold]] void refuse(const std::string& why) const {
     call_.fail("CollectiveUsageError", why);
@@ -59,6 +60,7 @@ class Ranks {
 
   int shifted(int64_t steps) const { return ((rank + steps) % count + count) % count; }
 
+  const Device& device;
   ccl::Communicator& channel;
   const int rank, count;
   const CUstream stream;
@@ -133,17 +135,32 @@ class CollectiveGroup {
  private:
   const char* packed(Buffer send, int64_t lines, size_t piece_bytes) {
     char* pieces = staging_.emplace_back(ranks_, piece_bytes * ranks_.count).data;
-    CUDA_MEMCPY2D copy{};
-    copy.srcMemoryType = copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
-    copy.WidthInBytes = copy.dstPitch = piece_bytes / lines;
-    copy.srcPitch = copy.WidthInBytes * ranks_.count;
-    copy.Height = lines;
+    const size_t width = piece_bytes / lines;
     for (int peer = 0; peer < ranks_.count; ++peer) {
-      copy.srcDevice = CUdeviceptr(send.bytes() + peer * copy.WidthInBytes);
-      copy.dstDevice = CUdeviceptr(pieces + peer * piece_bytes);
-      BYOC_CUDA(cuMemcpy2DAsync, &copy, ranks_.stream);
+      pack_lines(pieces + peer * piece_bytes, send.bytes() + peer * width, lines, width);
     }
     return pieces;
+  }
+
+  // Unlike the 2-D copy, the 3-D one takes every pitch up to the device's limit.
+  void pack_lines(char* to, const char* from, int64_t lines, size_t width) const {
+    const size_t pitch = width * ranks_.count;
+    if (pitch > size_t(ranks_.device.largest_pitch)) {
+      for (int64_t line = 0; line < lines; ++line) {
+        BYOC_CUDA(cuMemcpyDtoDAsync, CUdeviceptr(to + line * width),
+                  CUdeviceptr(from + line * pitch), width, ranks_.stream);
+      }
+      return;
+    }
+    CUDA_MEMCPY3D copy{};
+    copy.srcMemoryType = copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+    copy.srcDevice = CUdeviceptr(from);
+    copy.dstDevice = CUdeviceptr(to);
+    copy.srcPitch = pitch;
+    copy.WidthInBytes = copy.dstPitch = width;
+    copy.Height = copy.srcHeight = copy.dstHeight = lines;
+    copy.Depth = 1;
+    BYOC_CUDA(cuMemcpy3DAsync, &copy, ranks_.stream);
   }
 
   std::vector<std::tuple<int64_t, int, int>> own_transfers(ccl::Kind kind) const {

@@ -79,7 +79,8 @@ struct Device {
   CUcontext context;
   int capability;
   int sm_count;
-  int shared_bytes;  // the most that one block can have
+  int shared_bytes;   // the most that one block can have
+  int largest_pitch;  // of a copy, in bytes
 
   static const Device& get(int index) {
     static PerDevice<Device> devices;
@@ -98,6 +99,7 @@ struct Device {
                           attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
       device.sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
       device.shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+      device.largest_pitch = attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH);
       return device;
     });
   }
