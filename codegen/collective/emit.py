@@ -1,11 +1,10 @@
 """Writes the entry points of regions that run collectives."""
 
 from ..dtypes import DTYPES
-from ..gemm.emit import kernel_code, problem_statements
-from ..gemm.kernels import Choice
+from ..gemm import emit as gemm
 from ..gemm.plan import Plan
 from ..sizes import product
-from ..source import DeviceCode, RegionCode, dtype_constant
+from ..source import RegionCode, dtype_constant
 from ..spec import Spec
 from .spec import Collective, GroupSpec, Member, OverlapSpec
 
@@ -51,21 +50,8 @@ def emit_group(spec: GroupSpec) -> RegionCode:
 
 def emit_overlap(spec: OverlapSpec, plan: Plan, arch: str) -> RegionCode:
     """Every chunk takes the kernel that was chosen for the whole GEMM."""
-    kernels: list[DeviceCode] = []
-    body = [*problem_statements(spec), "auto multiply = [&](const byoc::Chunk& chunk) {"]
-
-    def launch(condition: str | None, choice: Choice) -> None:
-        kernels.append(kernel_code(spec, choice.kernel, arch))
-        settings = [f".{k} = {str(v).lower()}" for k, v in vars(choice).items() if k != "kernel"]
-        start = f"if ({condition}) return " if condition else ""
-        body.append(f"  {start}{kernels[-1].name}.launch(call, chunk.problem,")
-        body.append(f"      chunk.adjusted({{{', '.join(settings)}}}));")
-
-    if plan.unaligned:
-        launch(f"!problem.suits_tma({spec.element_bytes})", plan.unaligned)
-    for limit, choice in plan.choices:
-        launch(None if limit is None else f"{plan.size} <= {limit}", choice)
-
+    opening = "auto multiply = [&](const byoc::Problem& problem) {"
+    launches = gemm.emit(spec, plan, arch, problem=[opening])
     collective = spec.collective
     tensor = spec.a.tensor if collective.kind == "all_gather" else spec.outputs[0].tensor
     arguments = [dtype_constant(spec.tensors[tensor].dtype), _buffer(spec, tensor)]
@@ -73,11 +59,14 @@ def emit_overlap(spec: OverlapSpec, plan: Plan, arch: str) -> RegionCode:
     operands = (o for output in spec.outputs for o in output.operands)
     widths = ", ".join(str(DTYPES[spec.tensors[o.tensor].dtype].bytes) for o in operands)
     element_bytes = f"{{{spec.element_bytes}, {spec.out_bytes}, {{{widths}}}}}"
-    body += [
+    body = [
+        *gemm.problem_statements(spec),
+        opening,
+        *(f"  {line}" for line in launches.body[1:]),
         "};",
         "const byoc::Ranks ranks(call);",
         *_rank_check(collective),
         f"byoc::Overlap(ranks, problem, {element_bytes}, multiply)",
         f"    .{collective.kind}({', '.join(arguments)});",
     ]
-    return RegionCode(body, "byoc/overlap.h", kernels)
+    return RegionCode(body, "byoc/overlap.h", launches.kernels)

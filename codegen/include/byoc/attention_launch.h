@@ -46,7 +46,7 @@ class Kernel {
   [[gnu::noinline]] void launch(const Call& call, const Problem& problem) {
     if (problem.batch == 0 || problem.queries == 0) return;
     const int64_t per_head = (problem.queries + shape_.tile_m - 1) / shape_.tile_m;
-    if (std::max({problem.queries, problem.keys, problem.batch * per_head}) > kLargestSize) {
+    if (std::max({problem.queries, problem.keys, problem.batch * per_head}) > kLargestCount) {
       call.fail("ValueError", "attention takes at most 2^29 queries, keys and tiles of queries");
     }
     const Device& device = call.device();
@@ -81,7 +81,7 @@ class Kernel {
   }
 
  private:
-  static constexpr int64_t kLargestSize = 1 << 29;
+  static constexpr int64_t kLargestCount = 1 << 29;
 
   View describe(const Call& call, const Operand& operand, int64_t rows, int depth, int tile,
                 CUtensorMap& map) const {

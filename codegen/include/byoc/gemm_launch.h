@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <climits>
 
 #include "byoc/function.h"
 #include "byoc/tensor_map.h"
@@ -24,6 +23,8 @@ struct Problem {
   void* out[kMaxWeights];
   Strided operands[kMaxOperands];
   const Loader* loader = nullptr;
+  int spare_sms = 0;        // multiprocessors left to a kernel on another stream
+  bool may_overlap = true;  // false overrules the launch's `overlap`
 
   bool suits_tma(int element_bytes) const {
     int alignment = a.alignment();
@@ -39,8 +40,7 @@ struct Launch {
   bool multicast;
   bool fast_is_m;
   int band;
-  bool overlap;       // start before the kernel in front has ended
-  int spare_sms = 0;  // multiprocessors left to a kernel on another stream
+  bool overlap;  // start before the kernel in front has ended
 };
 
 struct KernelShape {
@@ -84,16 +84,15 @@ class Kernel {
     p.cluster = p.multicast ? 2 : how.split;
     if (p.cluster > 1) set_cluster(grid, p.cluster);
     if (shape_.tma) {
-      const int spared = ceil_div(how.spare_sms, p.cluster);
+      const int spared = ceil_div(problem.spare_sms, p.cluster);
       const int clusters = resident_clusters(device, p.cluster, grid.hStream) - spared;
       grid.gridDimX = share_out(p, how, std::max(clusters, 1));
     }
     void* arguments[] = {&p, &operands, &maps};
-    function_.launch(device, grid, how.overlap, arguments);
+    function_.launch(device, grid, how.overlap && problem.may_overlap, arguments);
   }
 
  private:
-  static constexpr int64_t kLargestSize = INT_MAX - (1 << 16);
   static constexpr int kLargestCluster = 8;
 
   static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <climits>
 
 #include "byoc/norm_params.h"
 #include "byoc/plain_launch.h"
@@ -22,7 +21,7 @@ struct NormProblem {
 inline void launch_norm(const Call& call, PlainKernel& kernel, const NormProblem& problem,
                         int held) {
   if (problem.rows == 0 || problem.width == 0) return;
-  if (std::max(problem.rows, problem.width) > INT_MAX - (1 << 16)) {
+  if (std::max(problem.rows, problem.width) > kLargestSize) {
     call.fail("ValueError", "a norm's rows and width must each be below 2^31 - 2^16");
   }
   NormParams p{static_cast<int>(problem.rows), static_cast<int>(problem.width),

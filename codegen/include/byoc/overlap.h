@@ -11,18 +11,6 @@
 namespace byoc {
 namespace {
 
-struct Chunk {
-  Problem problem;
-  int spare_sms;
-
-  Launch adjusted(Launch how) const {
-    how.spare_sms = spare_sms;
-    // A kernel that starts early would wait on the very multiprocessors that were left free.
-    how.overlap = false;
-    return how;
-  }
-};
-
 struct ElementBytes {
   int a, out, operands[kMaxOperands];
 };
@@ -31,7 +19,7 @@ struct ElementBytes {
 class Overlap {
  public:
   Overlap(const Ranks& ranks, const Problem& problem, const ElementBytes& bytes,
-          std::function<void(const Chunk&)> multiply)
+          std::function<void(const Problem&)> multiply)
       : ranks_(ranks), whole_(problem), bytes_(bytes), multiply_(std::move(multiply)) {}
 
   void all_reduce(DLDataType dtype, Buffer out, ccl::Reduction reduction) {
@@ -163,6 +151,14 @@ class Overlap {
     ranks_.channel.launch(&ops_[part.first_op], part.ops, stream);
   }
 
+  void multiply(const Part& part, int spare_sms) const {
+    Problem problem = part.problem;
+    problem.spare_sms = spare_sms;
+    // A kernel that starts early would wait on the very multiprocessors that were left free.
+    problem.may_overlap = false;
+    multiply_(problem);
+  }
+
   void run(bool collective_first) const {
     ccl::Communicator& channel = ranks_.channel;
     const int spare_sms = setting("BYOC_SPARE_SMS", 0, 64, chunk_model::kSpareSms);
@@ -170,23 +166,23 @@ class Overlap {
     if (parts_.empty()) return;
     const CUstream main = ranks_.stream;
     const CUstream side = parts_.size() > 1 ? channel.side_stream() : main;
-    collective_first ? send(parts_[0], main) : multiply_({parts_[0].problem, 0});
+    collective_first ? send(parts_[0], main) : multiply(parts_[0], 0);
     for (size_t i = 1; i < parts_.size(); ++i) {
       // The GEMM waits for the side stream to reach the collective, so that NCCL's blocks, which
       // come in clusters, are placed while the card is empty.
       channel.order(main, side);
       channel.order(side, main);
       send(parts_[collective_first ? i : i - 1], side);
-      multiply_({parts_[collective_first ? i - 1 : i].problem, spare_sms});
+      multiply(parts_[collective_first ? i - 1 : i], spare_sms);
     }
     if (side != main) channel.order(side, main);
-    collective_first ? multiply_({parts_.back().problem, 0}) : send(parts_.back(), main);
+    collective_first ? multiply(parts_.back(), 0) : send(parts_.back(), main);
   }
 
   const Ranks& ranks_;
   Problem whole_;
   const ElementBytes bytes_;
-  const std::function<void(const Chunk&)> multiply_;
+  const std::function<void(const Problem&)> multiply_;
   std::vector<Part> parts_;
   // The first stands for the whole collective, so that a disagreement is named in the user's sizes.
   std::vector<ccl::Op> ops_;

@@ -7,6 +7,9 @@ namespace byoc {
 // Local to each object file, so that two of them can share a library whatever built them.
 namespace {
 
+// Kernels count rows and columns in an int, and may step a tile past the last.
+constexpr int64_t kLargestSize = INT32_MAX - (1 << 16);
+
 struct Mode {
   int64_t extent, stride;
 };
