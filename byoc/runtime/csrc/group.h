@@ -4,6 +4,7 @@
 #include "kernel_launch.h"
 #include "nccl_library.h"
 #include "pools.h"
+#include "signature.h"
 
 namespace byoc::ccl {
 
@@ -73,8 +74,16 @@ struct Group {
     pools.release(const_cast<void*>(staged.send), stream);
   }
 
+  // NCCL pairs the transfers between two ranks in order, and an all-to-all is made of transfers.
+  // Only the collectives have the same order on every rank, so they go first.
   void issue_all(const Op* ops, int size) const {
-    nccl::group([&] { std::for_each(ops, ops + size, [&](const Op& op) { issue(op); }); });
+    nccl::group([&] {
+      for (bool pairwise : {false, true}) {
+        for (const Op* op = ops; op != ops + size; ++op) {
+          if (is_pairwise(op->kind) == pairwise) issue(*op);
+        }
+      }
+    });
   }
 
   void issue(const Op& op) const {

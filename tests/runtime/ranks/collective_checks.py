@@ -115,6 +115,18 @@ def check_a_large_message(channel, memory):
     np.testing.assert_array_equal(memory.get(tensor), values * channel.count)
 
 
+def check_an_all_to_all_between_a_send_and_its_recv(channel, memory):
+    rank, ranks = channel.rank, channel.count
+    pieces = memory.put(np.full(8 * ranks, rank, np.int32))
+    mine, theirs = (memory.put(np.full(8, value, np.int32)) for value in (100 + rank, -1))
+    commands = channel.record().send(mine, (rank + 1) % ranks).all_to_all(pieces)
+    commands.recv(theirs, (rank - 1) % ranks)
+    assert commands.groups == [["send", "all_to_all", "recv"]]
+    commands.submit().wait()
+    assert memory.get(pieces).tolist() == np.repeat(range(ranks), 8).tolist()
+    assert (memory.get(theirs) == 100 + (rank - 1) % ranks).all()
+
+
 def check_host_tensors_longer_than_an_mpi_count(channel, _memory):
     with mock.patch.object(mpi_calls, "SLICE_BYTES", 16):
         for dtype in ("int8", "float64"):
@@ -123,17 +135,7 @@ def check_host_tensors_longer_than_an_mpi_count(channel, _memory):
             commands.submit().wait()
             for label, tensor, expected in cases:
                 assert_same(tensor, expected, f"{label} of {dtype}")
-        # One rank posts its transfer ahead of the collective, and the other behind it.
-        mine, commands = np.full(24 * channel.count, channel.rank, np.int8), channel.record()
-        note = np.full(24, 9 * (channel.rank == 0), np.int8)
-        if channel.rank == 0:
-            commands.send(note, 1)
-        commands.all_to_all(mine)
-        if channel.rank == 1:
-            commands.recv(note, 0)
-        commands.submit().wait()
-        assert mine.tolist() == np.repeat(range(channel.count), 24).tolist()
-        assert (note == 9 * (channel.rank < 2)).all()
+        check_an_all_to_all_between_a_send_and_its_recv(channel, Host())
 
 
 def check_types_that_only_move(channel, memory):
