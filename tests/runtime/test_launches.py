@@ -31,10 +31,11 @@ def run_on_strict_driver(specs, calls, folder):
             found[tensor.argument] = tensor.dtype, [size.value(symbols) for size in tensor.shape]
         return found
 
+    searched = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
     printed = subprocess.check_output(
         [sys.executable, HERE / "strict_caller.py", built],
         input=json.dumps([(name, arguments(specs[name], symbols)) for name, symbols in calls]),
-        env=os.environ | {"LD_LIBRARY_PATH": str(folder)},
+        env=os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(searched)},
         text=True,
     )
     return dict(zip(calls, json.loads(printed), strict=True))
