@@ -121,6 +121,8 @@ class Writer {
             out[c] = *reinterpret_cast<const Out*>(buffer + swizzled(r, c * sizeof(Out)));
         }
       }
+      // An empty group keeps one for each buffer, which the wait in `write_block` counts on.
+      if (T::kGroups > 1 && lane_ == 0) cute::tma_store_arrive();
       return;
     }
     cute::tma_store_fence();
