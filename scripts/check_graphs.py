@@ -22,6 +22,8 @@ def outcome(target: str, seed: int) -> int | str:
     try:
         if target == "tvm":
             return verdicts.check_plain_tvm(RandomGraph(seed, collectives=False))
+        if target == "schedules":
+            return verdicts.check_gpu_schedules(RandomGraph(seed, collectives=False))
         return verdicts.check(RandomGraph(seed, collectives=target == "cpu"), target)
     except Exception as error:
         return " ".join(traceback.format_exception_only(error)[-1].split())[:200]
@@ -29,7 +31,7 @@ def outcome(target: str, seed: int) -> int | str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="cpu", help="cpu, sm_90a..., or tvm for TVM alone")
+    parser.add_argument("--target", default="cpu", help="cpu, sm_90a..., schedules or tvm")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--jobs", type=int, default=1)

@@ -8,17 +8,22 @@ from typing import Any
 from tvm import IRModule, ir, relax, te, tirx
 from tvm.relax import op
 
+from ..codegen.dtypes import FP8
 from ..patterns.graph import Graph, Node
+from ..patterns.views import RESHAPES
 from ..rewrites.bodies import reference, retyped, rewrite_bodies, with_values
+from . import fp8
 
-_NARROW = ("float16", "bfloat16")
+_NARROW = ("float16", "bfloat16", *FP8)
+_COPIES = {*RESHAPES, "permute_dims", "split", "strided_slice", "broadcast_to", "concat", "flip"}
 _PRODUCTS = """matmul nn.conv1d nn.conv2d nn.conv3d nn.conv1d_transpose nn.conv2d_transpose
     nn.conv3d_transpose"""
 _COMPARISONS = "equal not_equal less less_equal greater greater_equal"
 # TVM sums these in the operands' type, and CUDA has few 16-bit forms of the functions.
 _WIDENED = """sum mean prod variance std einsum nn.softmax nn.log_softmax
     nn.avg_pool1d nn.avg_pool2d nn.avg_pool3d nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d
-    nn.adaptive_avg_pool3d nn.group_norm nn.instance_norm nn.gelu nn.gelu_tanh nn.silu nn.selu
+    nn.adaptive_avg_pool3d nn.batch_norm nn.layer_norm nn.rms_norm nn.group_norm
+    nn.instance_norm nn.gelu nn.gelu_tanh nn.silu nn.selu
     nn.softplus sigmoid exp log sqrt rsqrt power erf sin cos tan tanh sinh cosh asin acos atan
     asinh acosh atanh atan2 floor ceil round trunc abs isnan isinf isfinite image.resize2d"""
 
@@ -30,11 +35,21 @@ def _wide(node: Node) -> Any:
 
 
 def _widened(node: Node) -> Any:
-    if not any(leaf.dtype in _NARROW for leaf in node.leaves()):
+    if not any(tensor.dtype in _NARROW for tensor in (node, *node.leaves())):
         return None
     attrs = retyped(node.attrs, _NARROW, "float32")
     call = ir.Call(node.value.op, [_wide(arg) for arg in node.args], attrs)
+    if isinstance(node.ty, relax.TupleType):
+        fields = enumerate(node.ty.fields)
+        return ir.Tuple([op.astype(ir.TupleGetItem(call, at), str(ty.dtype)) for at, ty in fields])
     return op.astype(call, node.dtype) if node.dtype in _NARROW else call
+
+
+def _computes_in_fp8(node: Node) -> bool:
+    if node.op in _COPIES or node.op.startswith(("astype", "call", "ccl.", "memory.")):
+        return False
+    is_kernel = isinstance(node.value, ir.Call) and node.value.op.has_attr("FLegalize")
+    return is_kernel and any(tensor.dtype in FP8 for tensor in (node, *node.leaves()))
 
 
 def _summed_in_fp32(node: Node) -> Any:
@@ -116,7 +131,10 @@ _RESPELLINGS: dict[str, Callable[[Node], Any]] = {
 
 def respell(mod: IRModule) -> IRModule:
     def in_body(graph: Graph) -> Any:
-        values = {n: _RESPELLINGS[n.op](n) for n in graph.nodes if n.op in _RESPELLINGS}
+        values = {n: _widened(n) for n in filter(_computes_in_fp8, graph.nodes)}
+        for node in graph.nodes:
+            if node.op in _RESPELLINGS and node not in values:
+                values[node] = _RESPELLINGS[node.op](node)
         return with_values(graph, {n: value for n, value in values.items() if value is not None})
 
     return rewrite_bodies(mod, in_body)
@@ -202,4 +220,5 @@ def legalize() -> Any:
     lookups = ("take", "gather_elements", "arange", "full", "ones", "zeros")
     legalizers = {f"relax.{name}": _fusible for name in lookups}
     legalizers |= {"relax.concat": _concat, "relax.nn.max_pool2d": _max_pool}
+    legalizers["relax.astype"] = fp8.cast
     return relax.transform.LegalizeOps(legalizers)

@@ -7,7 +7,7 @@ from tvm import IRModule, relax, s_tir
 from tvm.relax import transform
 from tvm.s_tir import dlight
 
-from . import memory, names, operators, views, workspaces
+from . import memory, names, operators, single_terms, views, workspaces
 from .elementwise import Elementwise
 from .matmul import PipelinedMatmul
 
@@ -45,7 +45,7 @@ class _FirstThatWorks(dlight.ScheduleRule):
 
     def apply(self, func: Any, target: Any, tunable: bool) -> Any:
         for rule in self._rules:
-            with suppress(s_tir.ScheduleError, AssertionError, ValueError):
+            with suppress(Exception):
                 if (schedule := rule.apply(func, target, tunable)) is not None:
                     return schedule
         return None
@@ -57,7 +57,7 @@ def _schedules(target: Any) -> list[Any]:
     gpu = dlight.gpu
     stock = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()
     rules = _FirstThatWorks(Elementwise(), PipelinedMatmul(), _Windows(), *stock)
-    return [dlight.ApplyDefaultSchedule(rules, gpu.Fallback())]
+    return [single_terms.as_assignments, dlight.ApplyDefaultSchedule(rules, gpu.Fallback())]
 
 
 def to_kernels(mod: IRModule, target: Any) -> IRModule:

@@ -96,6 +96,10 @@ def interpret(mod, arrays, sizes, disturb=lambda values, dtype: values):
         result = _PLAIN[name](*args) if name in _PLAIN else _WITH_ATTRS[name](expr.attrs, *args)
         if isinstance(result, list):
             return result
+        if name == "matmul" and "float8" in str(expr.args[0].ty.dtype):
+            # FP8 tensor cores keep 14 bits of a sum, three more than fp16.
+            terms = np.abs(args[0]) @ np.abs(args[1])
+            result = result + (disturb(terms, "float16") - terms) / 8
         dtype = str(expr.ty.dtype)
         if "float" in dtype:
             return disturb(_wide(result), dtype)

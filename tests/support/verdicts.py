@@ -9,9 +9,12 @@ import tvm_ffi
 from tvm import relax
 
 import byoc
+from byoc import tvm_kernels
 from byoc.runner import Runner
+from byoc.signature import with_signature
 from tests.support.graphs import checked_partition
 from tests.support.reference import interpret
+from tests.support.unthreaded import gpu_schedules
 
 _RUNS = 3
 _MARGIN = 6
@@ -92,6 +95,13 @@ def check(graph, target):
     """Returns the number of results that were compared within a telling bound."""
     checked_partition(graph.mod)
     return check_values(graph, Runner(build(graph, target)))
+
+
+def check_gpu_schedules(graph):
+    """On the CPU: of what the regions leave to TVM, and of the whole graph without regions."""
+    with gpu_schedules():
+        whole = tvm_kernels.build(with_signature(graph.mod, "cpu"), "cpu", _ALLOCATORS["cpu"])
+        return min(check_values(graph, Runner(built)) for built in (build(graph, "cpu"), whole))
 
 
 def check_plain_tvm(graph):

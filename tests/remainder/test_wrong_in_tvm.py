@@ -1,0 +1,112 @@
+"""What TVM alone computes wrongly, or cannot compile."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+from tvm.relax import op
+
+import byoc
+from byoc.runner import Runner
+from tests.support import verdicts
+from tests.support.devices import both_targets
+from tests.support.generator import RandomGraph
+from tests.support.graphs import let, module
+from tests.support.reference import assert_close, random_inputs
+from tests.support.unthreaded import gpu_schedules
+
+each_fp8 = pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+
+
+def every(dtype):
+    size = np.dtype(dtype).itemsize
+    return np.arange(256**size, dtype=f"u{size}").view(dtype)
+
+
+def assert_same(got, wanted):
+    with np.errstate(invalid="ignore"):
+        got, wanted = got.astype("float32"), wanted.astype("float32")
+    np.testing.assert_array_equal(got, wanted)
+    assert np.all((np.signbit(got) == np.signbit(wanted)) | np.isnan(wanted))
+
+
+def saturated(values, dtype):
+    most = float(ml_dtypes.finfo(dtype).max)
+    with np.errstate(invalid="ignore"):
+        return np.clip(values.astype("float32"), -most, most).astype(dtype)
+
+
+@both_targets
+@each_fp8
+def test_fp8_casts_are_exact(dtype, target):
+    narrow, wide = every(dtype), every("float16")
+    constant = relax.const(tvm.runtime.tensor(narrow))
+
+    def body(x, y, zero):
+        folded = op.astype(constant, "float32") - zero
+        return op.astype(x, "float32"), op.astype(x, "bfloat16"), folded, op.astype(y, dtype)
+
+    mod = module(body, (256, dtype), (65536,), (1, "float32"))
+    *widened, narrowed = Runner(byoc.compile(mod, target))(narrow, wide, np.zeros(1, "float32"))
+    for got in widened:
+        assert_same(got, narrow)
+    assert_same(narrowed, saturated(wide, dtype))
+
+
+@both_targets
+@each_fp8
+def test_operators_on_fp8_tensors(dtype, target):
+    def body(x):
+        halves = let(op.split(op.flip(op.permute_dims(x), 0), 2))
+        moved = op.broadcast_to(op.concat([halves[1], halves[0]]), (2, 16, 16))
+        return moved, op.negative(x), x + x, x > op.zeros((16,), dtype)
+
+    x = every(dtype).reshape(16, 16)
+    moved, negated, doubled, positive = Runner(
+        byoc.compile(module(body, (16, 16), dtype=dtype), target)
+    )(x)
+    assert_same(moved, np.stack([np.roll(x.T[::-1], 8, 0)] * 2))
+    assert_same(negated, saturated(-x, dtype))
+    assert_same(doubled, saturated(2 * x.astype("float32"), dtype))
+    np.testing.assert_array_equal(positive, x.astype("float32") > 0)
+
+
+def test_other_small_floats_are_refused():
+    with pytest.raises(byoc.ByocError, match="cannot cast float32 to float8_e4m3fnuz"):
+        byoc.compile(module(lambda x: op.astype(x, "float8_e4m3fnuz"), (4, "float32")), "cpu")
+
+
+def over_single_terms(x, column, row):
+    centred = x - op.mean(x, [1], True)
+    return op.exp(op.sum(x, 1)) + op.max(x, 1), op.tanh(centred + x), op.exp(op.matmul(column, row))
+
+
+@both_targets
+def test_what_follows_a_reduction_of_one_term_is_applied_once(target):
+    mod = module(over_single_terms, (5, 1, 16), (6, 1), (1, 8), dtype="float64")
+    arrays = x, column, row = random_inputs(mod, {})
+    with gpu_schedules():
+        results = Runner(byoc.compile(mod, target))(*arrays)
+    wanted = np.exp(x[:, 0]) + x[:, 0], np.tanh(x), np.exp(column @ row)
+    for got, exact in zip(results, wanted, strict=True):
+        np.testing.assert_allclose(got, exact, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_norms_that_no_region_takes(dtype):
+    def body(x, scale, shift):
+        training = let(op.nn.batch_norm(x, scale, shift, shift, scale, 1, 1e-3, training=True))
+        return op.nn.layer_norm(x, scale, shift, [1], 1e-3), training[0]
+
+    mod = module(body, (4, 6, 5), (6,), (6,), dtype=dtype)
+    arrays = random_inputs(mod, {})
+    x, scale, shift = (array.astype("float64") for array in arrays)
+    for got, axes in zip(Runner(byoc.compile(mod, "cpu"))(*arrays), [1, (0, 2)], strict=True):
+        normal = (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-3)
+        assert_close(got, normal * scale[:, None] + shift[:, None])
+
+
+@pytest.mark.parametrize("seed", [*range(8), 46, 67, 102, 104, 286])
+def test_the_schedules_for_the_gpu_keep_the_values(seed):
+    assert verdicts.check_gpu_schedules(RandomGraph(seed, collectives=False))
