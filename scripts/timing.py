@@ -13,21 +13,39 @@ from byoc.cuda_graph import checked
 
 ROUNDS = 15
 ROUND_MICROSECONDS = 3000
+HEAD_START_CYCLES = 3_000_000
 
 
 def autotune_one_at_a_time(lock: Path) -> None:
-    """Inductor would choose badly if other processes timed their kernels at the same moment."""
+    """Lets Inductor choose as well beside other processes as it would alone.
+
+    It times as Inductor does, the least of several launches after emptying L2. But only one process
+    measures at once, and the GPU waits until the launches are queued: a busy host would otherwise
+    add tens of microseconds to each, and most to cuBLAS's.
+    """
+    import torch
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    measure, guard = benchmarker.benchmark_gpu, FileLock(lock)
+    guard = FileLock(lock)
 
-    def locked(launch: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        # The first call may compile for many seconds, which need not hold up the others.
-        launch()
+    def least_milliseconds(launch: Callable[[], Any], *_: Any, **__: Any) -> float:
+        launch()  # it may compile for many seconds, which need not hold up the others
+        size = torch.cuda.get_device_properties().L2_cache_size
+        filler = torch.empty(size // 4, dtype=torch.int32, device="cuda")
+        spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(16)]
         with guard:
-            return measure(launch, *args, **kwargs)
+            for number, (start, end) in enumerate(spans):
+                if number % 4 == 0:
+                    torch.cuda.synchronize()
+                    torch.cuda._sleep(HEAD_START_CYCLES)
+                filler.zero_()
+                start.record()
+                launch()
+                end.record()
+            torch.cuda.synchronize()
+        return min(start.elapsed_time(end) for start, end in spans)
 
-    benchmarker.benchmark_gpu = locked
+    benchmarker.benchmark_gpu = least_milliseconds
 
 
 def median_microseconds(replays: dict[str, Callable[[], Any]]) -> dict[str, float]:
