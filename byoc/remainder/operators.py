@@ -1,18 +1,15 @@
 """Respells the operators that TVM would compute in too few bits, wrongly, or not at all."""
 
-import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
-from tvm import IRModule, ir, relax, te, tirx
+from tvm import IRModule, ir, relax, tirx
 from tvm.relax import op
 
 from ..codegen.dtypes import FP8
 from ..patterns.graph import Graph, Node
 from ..patterns.views import RESHAPES
 from ..rewrites.bodies import reference, retyped, rewrite_bodies, with_values
-from . import fp8
 
 _NARROW = ("float16", "bfloat16", *FP8)
 _COPIES = {*RESHAPES, "permute_dims", "split", "strided_slice", "broadcast_to", "concat", "flip"}
@@ -22,7 +19,7 @@ _COMPARISONS = "equal not_equal less less_equal greater greater_equal"
 # TVM sums these in the operands' type, and CUDA has few 16-bit forms of the functions.
 _WIDENED = """sum mean prod variance std einsum nn.softmax nn.log_softmax
     nn.avg_pool1d nn.avg_pool2d nn.avg_pool3d nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d
-    nn.adaptive_avg_pool3d nn.batch_norm nn.layer_norm nn.rms_norm nn.group_norm
+    nn.adaptive_avg_pool3d nn.batch_norm nn.group_norm
     nn.instance_norm nn.gelu nn.gelu_tanh nn.silu nn.selu
     nn.softplus sigmoid exp log sqrt rsqrt power erf sin cos tan tanh sinh cosh asin acos atan
     asinh acosh atanh atan2 floor ceil round trunc abs isnan isinf isfinite image.resize2d"""
@@ -79,6 +76,23 @@ def _scan(node: Node) -> Any:
     return op.astype(op.permute_dims(scanned, order), node.dtype)
 
 
+def _norm(node: Node) -> Any:
+    """TVM's take few types and no vectors, and lose the variance of a row far from zero."""
+    if node.shape is None:
+        return _widened(node)
+    rank = len(node.shape)
+    axes = [int(axis) % rank for axis in node.attrs.axes]
+    order = sorted(range(len(axes)), key=axes.__getitem__)
+    others = [axis for axis in range(rank) if axis not in axes]
+    x, *vectors = map(_wide, node.args)
+    scale, *shift = (op.expand_dims(op.permute_dims(vector, order), others) for vector in vectors)
+    if node.op == "nn.layer_norm":
+        x = x - op.mean(x, axes, keepdims=True)
+    epsilon = relax.const(node.attrs.epsilon, "float32" if node.dtype in _NARROW else node.dtype)
+    scaled = x * op.rsqrt(op.mean(op.square(x), axes, keepdims=True) + epsilon) * scale
+    return op.astype(sum(shift, scaled), node.dtype)
+
+
 def _attention(node: Node) -> Any:
     """TVM's has no grouped heads, and overflows under a causal mask if all scores are low."""
     attrs = node.attrs
@@ -125,6 +139,7 @@ _RESPELLINGS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("nn.attention", "nn.attention_bias"), _attention),
     **dict.fromkeys(_COMPARISONS.split(), _compared_as_numbers),
     **dict.fromkeys(("cumsum", "cumprod"), _scan),
+    **dict.fromkeys(("nn.layer_norm", "nn.rms_norm"), _norm),
     "shape_to_tensor": _shape_as_tensor,
 }
 
@@ -138,87 +153,3 @@ def respell(mod: IRModule) -> IRModule:
         return with_values(graph, {n: value for n, value in values.items() if value is not None})
 
     return rewrite_bodies(mod, in_body)
-
-
-_LARGEST_UNROLLED_WINDOW = 16
-_INJECTIVE = 2  # of TVM's OpPatternKind
-
-
-def _max_pool(builder: Any, call: Any) -> Any:
-    """A small window as one expression, which then gets the schedule of elementwise kernels."""
-    attrs, layout = call.attrs, str(call.attrs.layout)
-    window, strides, padding = (
-        [*map(int, a)] for a in (attrs.pool_size, attrs.strides, attrs.padding)
-    )
-    if (
-        layout not in ("NCHW", "NHWC")
-        or attrs.out_layout != layout
-        or attrs.ceil_mode
-        or any(int(step) != 1 for step in attrs.dilation)
-        or max(padding) >= min(window)
-        or window[0] * window[1] > _LARGEST_UNROLLED_WINDOW
-    ):
-        return call.op.get_attr("FLegalize")(builder, call)
-    axes = layout.index("H"), layout.index("W")
-
-    def max_pool2d(data: Any) -> Any:
-        shape = list(data.shape)
-        for i, axis in enumerate(axes):
-            shape[axis] = (shape[axis] + padding[i] + padding[i + 2] - window[i]) // strides[i] + 1
-
-        def element(at: Any, offsets: tuple[int, ...]) -> Any:
-            # The padding repeats the edge, which is in the window too and so changes no maximum.
-            index = list(at)
-            for i, axis in enumerate(axes):
-                place = at[axis] * strides[i] + offsets[i] - padding[i]
-                index[axis] = tirx.max(tirx.min(place, data.shape[axis] - 1), 0)
-            return data[tuple(index)]
-
-        taps = list(itertools.product(*map(range, window)))
-        return te.compute(
-            shape, lambda *at: functools.reduce(tirx.max, (element(at, t) for t in taps))
-        )
-
-    return builder.call_te(max_pool2d, call.args[0])
-
-
-def _concat(builder: Any, call: Any) -> Any:
-    """TVM's asks `start <= i`, and sees only of `i < end` that it holds for a whole vector."""
-    tensors, axis = call.args[0], call.attrs.axis
-    if not isinstance(tensors, ir.Tuple) or axis is None:
-        return call.op.get_attr("FLegalize")(builder, call)
-
-    def concatenate(*parts: Any) -> Any:
-        shape = list(parts[0].shape)
-        starts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-        shape[axis] = starts[-1]
-
-        def element(*at: Any) -> Any:
-            value = None
-            for number, part in reversed(list(enumerate(parts))):
-                index = list(at)
-                index[axis] -= starts[number]
-                own, inside = part[tuple(index)], at[axis] < starts[number + 1]
-                value = own if value is None else tirx.if_then_else(inside, own, value)
-            return value
-
-        return te.compute(shape, element)
-
-    return builder.call_te(concatenate, *tensors.fields)
-
-
-def _fusible(builder: Any, call: Any) -> Any:
-    """TVM gives a kernel of its own to whatever reads at a computed index, or reads nothing."""
-    lowered = call.op.get_attr("FLegalize")(builder, call)
-    if isinstance(lowered, ir.Call) and lowered.op.same_as(ir.Op.get("relax.call_tir")):
-        kernel = lowered.args[0]
-        builder.update_func(kernel, builder.get()[kernel].with_attr("op_pattern", _INJECTIVE))
-    return lowered
-
-
-def legalize() -> Any:
-    lookups = ("take", "gather_elements", "arange", "full", "ones", "zeros")
-    legalizers = {f"relax.{name}": _fusible for name in lookups}
-    legalizers |= {"relax.concat": _concat, "relax.nn.max_pool2d": _max_pool}
-    legalizers["relax.astype"] = fp8.cast
-    return relax.transform.LegalizeOps(legalizers)

@@ -7,7 +7,7 @@ from tvm import IRModule, relax, s_tir
 from tvm.relax import transform
 from tvm.s_tir import dlight
 
-from . import memory, names, operators, single_terms, views, workspaces
+from . import legalizers, memory, names, operators, single_terms, views, workspaces
 from .elementwise import Elementwise
 from .matmul import PipelinedMatmul
 
@@ -68,7 +68,7 @@ def to_kernels(mod: IRModule, target: Any) -> IRModule:
         views.reshapes_as_views,
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
-        operators.legalize(),
+        legalizers.legalize(),
         transform.AnnotateTIROpPattern(),
         transform.FoldConstant(),
         transform.FuseOps(),

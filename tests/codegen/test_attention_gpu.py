@@ -14,3 +14,7 @@ def test_values(name, target):
     if not local_gpu().runs(target):
         pytest.skip(f"this card cannot run {target}")
     check(CASES[name], target)
+
+
+def test_tf32():
+    check(CASES["fp32"], None, tolerance=3e-3, allow_tf32=True)

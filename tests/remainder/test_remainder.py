@@ -148,6 +148,21 @@ def test_layers_that_no_region_takes_compile_for_the_gpu(dtype):
     assert all(name in source for name in ("conv2d", "avg_pool2d", "softmax"))
 
 
+@both_targets
+def test_scans_and_sorts(target):
+    def body(x):
+        counts = op.cumsum(op.astype(x > relax.const(0.0), "int64"), 0)
+        return op.cumsum(x, 1), counts, op.sort(x), op.argsort(x), op.argmax(x, 1)
+
+    mod = module(body, ("n", "m"), dtype="float32")
+    run = runner(mod, target)
+    for sizes in ({"n": 3, "m": 6}, {"n": 9, "m": 1300}):
+        (x,) = random_inputs(mod, sizes)
+        wanted = x.astype(float).cumsum(1), (x > 0).cumsum(0), np.sort(x), x.argsort(), x.argmax(1)
+        for got, exact in zip(run(x), wanted, strict=True):
+            assert_close(got, exact)
+
+
 def test_no_kernel_allocates_for_itself():
     def body(x, y):
         return op.cumsum(x, 1), op.nn.avg_pool2d(y, 3, 1, 1)

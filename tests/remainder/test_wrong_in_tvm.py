@@ -93,8 +93,9 @@ def test_what_follows_a_reduction_of_one_term_is_applied_once(target):
         np.testing.assert_allclose(got, exact, 1e-12)
 
 
+@both_targets
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_norms_that_no_region_takes(dtype):
+def test_norms_that_no_region_takes(dtype, target):
     def body(x, scale, shift):
         training = let(op.nn.batch_norm(x, scale, shift, shift, scale, 1, 1e-3, training=True))
         return op.nn.layer_norm(x, scale, shift, [1], 1e-3), training[0]
@@ -102,11 +103,22 @@ def test_norms_that_no_region_takes(dtype):
     mod = module(body, (4, 6, 5), (6,), (6,), dtype=dtype)
     arrays = random_inputs(mod, {})
     x, scale, shift = (array.astype("float64") for array in arrays)
-    for got, axes in zip(Runner(byoc.compile(mod, "cpu"))(*arrays), [1, (0, 2)], strict=True):
+    for got, axes in zip(Runner(byoc.compile(mod, target))(*arrays), [1, (0, 2)], strict=True):
         normal = (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-3)
         assert_close(got, normal * scale[:, None] + shift[:, None])
 
 
-@pytest.mark.parametrize("seed", [*range(8), 46, 67, 102, 104, 286])
+def test_a_norm_over_axes_out_of_order_and_far_from_zero():
+    def body(x, scale):
+        return op.nn.layer_norm(x, scale, scale, [2, 0], 1e-5)
+
+    mod = module(body, (8, 3, 16), (16, 8), dtype="float32")
+    x, scale = random_inputs(mod, {})
+    (got,) = Runner(byoc.compile(mod, "cpu"))(x + 1000, scale)
+    normal = (x - x.mean((0, 2), keepdims=True)) / x.std((0, 2), keepdims=True)
+    assert_close(got, (normal + 1) * scale.T[:, None], 1e-3)
+
+
+@pytest.mark.parametrize("seed", [*range(8), 46, 67, 102, 104, 203, 286])
 def test_the_schedules_for_the_gpu_keep_the_values(seed):
     assert verdicts.check_gpu_schedules(RandomGraph(seed, collectives=False))

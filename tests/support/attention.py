@@ -217,20 +217,20 @@ def _kept(rng, shape):
     return kept
 
 
-def assert_same_attention(got, wanted):
+def assert_same_attention(got, wanted, tolerance=None):
     lost = np.isnan(wanted)
     np.testing.assert_array_equal(np.isnan(got.astype(np.float32)), lost)
-    assert_close(np.where(lost, np.zeros_like(got), got), np.where(lost, 0, wanted))
+    assert_close(np.where(lost, np.zeros_like(got), got), np.where(lost, 0, wanted), tolerance)
 
 
-def check(case, target):
+def check(case, target, tolerance=None, **options):
     """One build must give the reference's values at every size."""
-    runner = Runner(byoc.compile(case.module(), target))
+    runner = Runner(byoc.compile(case.module(), target, **options))
     for sizes in sizes_for(case):
         arrays = case.inputs(sizes)
         with np.errstate(all="ignore"):
             wanted = case.reference(arrays)
-        assert_same_attention(runner(*arrays)[0], wanted)
+        assert_same_attention(runner(*arrays)[0], wanted, tolerance)
 
 
 def sizes_for(case):

@@ -318,6 +318,13 @@ CASES = {
         regions=SHARED,
         left=("permute_dims",) * 3,
     ),
+    "aligned_and_ragged_results": case(
+        lambda x, w, w2: (linear(x, w), linear(x, w2)),
+        (5000, 64),
+        (512, 64),
+        (509, 64),
+        regions=SHARED,
+    ),
     "sibling_that_needs_the_first": case(
         lambda x, w, w2: (y := let(linear(x, w) + x), linear(x, w2) + nn.softmax(y)),
         (24, 24),
