@@ -162,6 +162,15 @@ def test_one_rank_runs_every_kind_on_any_tensor(channel):
         channel.broadcast(torch.ones(2, dtype=torch.complex64))
 
 
+@pytest.mark.gpu
+def test_one_ranks_average_on_the_device_reaches_the_last_element(channel):
+    torch = pytest.importorskip("torch")
+    # NCCL gives three blocks 2,732 each.
+    source, out = torch.ones(8197, device="cuda"), torch.zeros(8197, device="cuda")
+    channel.all_reduce(source, out, op="avg").wait()
+    assert (out == 1).all()
+
+
 def test_submission_returns_at_once_until_the_queue_is_full(monkeypatch):
     monkeypatch.setenv("BYOC_QUEUE_DEPTH", "1")
     with Channel() as channel:
@@ -230,11 +239,19 @@ def test_the_kernels_compile():
     assert native.kernel_image(80).startswith(bytes.fromhex("50ed55ba"))
 
 
-def test_compiled_code_reaches_the_runtime_and_hears_that_nccl_is_missing(monkeypatch, tmp_path):
-    monkeypatch.setenv("BYOC_NCCL_LIBRARY", str(tmp_path / "libnccl.so.2"))
+@pytest.mark.parametrize(
+    ("variables", "error", "cause"),
+    [
+        ({}, CollectiveError, "Install the `nccl` extra"),
+        ({"NCCL_COMM_BLOCKING": "0"}, CollectiveUsageError, "NCCL_COMM_BLOCKING=0"),
+    ],
+)
+def test_compiled_code_hears_why_it_cannot_connect(monkeypatch, tmp_path, variables, error, cause):
+    for name, value in (variables | {"BYOC_NCCL_LIBRARY": str(tmp_path / "libnccl.so.2")}).items():
+        monkeypatch.setenv(name, value)
     native.library_with_nccl.cache_clear()
     source = (Path(__file__).parent / "ranks/region.cc").read_text()
     built = toolchain.host_job(source, shared=True, include_dirs=[INCLUDE_DIR]).run()
     region = tvm_ffi.load_module(str(built))
-    with pytest.raises(CollectiveError, match="Install the `nccl` extra"):
+    with pytest.raises(error, match=cause):
         region.all_reduce(floats())

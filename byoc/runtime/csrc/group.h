@@ -4,6 +4,7 @@
 #include "kernel_launch.h"
 #include "nccl_library.h"
 #include "pools.h"
+#include "signature.h"
 
 namespace byoc::ccl {
 
@@ -73,15 +74,24 @@ struct Group {
     pools.release(const_cast<void*>(staged.send), stream);
   }
 
+  // NCCL pairs the transfers between two ranks in order, and an all-to-all is made of transfers.
+  // Only the collectives have the same order on every rank, so they go first.
   void issue_all(const Op* ops, int size) const {
-    nccl::group([&] { std::for_each(ops, ops + size, [&](const Op& op) { issue(op); }); });
+    nccl::group([&] {
+      for (bool pairwise : {false, true}) {
+        for (const Op* op = ops; op != ops + size; ++op) {
+          if (is_pairwise(op->kind) == pairwise) issue(*op);
+        }
+      }
+    });
   }
 
   void issue(const Op& op) const {
     if (op.count == 0) return;
     size_t bytes = piece_bytes(op);
     auto type = [&] { return nccl::type_code(op.dtype); };
-    auto how = [&] { return nccl::reduction_code(op.reduction); };
+    // NCCL before 2.29.7 leaves the last elements of one rank's average unwritten.
+    auto how = [&] { return nccl::reduction_code(count == 1 ? Reduction::kSum : op.reduction); };
     switch (op.kind) {
       case Kind::kAllGather:
         return BYOC_NCCL(AllGather, op.send, op.recv, bytes, nccl::kBytes, comm, stream);
@@ -94,8 +104,10 @@ struct Group {
         return BYOC_NCCL(Reduce, op.send, op.recv, op.count, type(), how(), op.peer, comm, stream);
       case Kind::kReduceScatter:
         return BYOC_NCCL(ReduceScatter, op.send, op.recv, op.count, type(), how(), comm, stream);
-      case Kind::kSend: return BYOC_NCCL(Send, op.send, bytes, nccl::kBytes, op.peer, comm, stream);
-      case Kind::kRecv: return BYOC_NCCL(Recv, op.recv, bytes, nccl::kBytes, op.peer, comm, stream);
+      case Kind::kSend:
+        return BYOC_NCCL(Send, op.send, bytes, nccl::kBytes, op.peer, comm, stream);
+      case Kind::kRecv:
+        return BYOC_NCCL(Recv, op.recv, bytes, nccl::kBytes, op.peer, comm, stream);
       case Kind::kAllToAll:
         for (int peer = 0; peer < count; ++peer) {
           const char* send = static_cast<const char*>(op.send) + peer * bytes;

@@ -1,10 +1,12 @@
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import FLOATS, INTEGERS, assert_same, numpy_type
+from harness import FLOATS, INTEGERS, Host, assert_same, numpy_type
 from mpi4py import MPI
 
-from byoc.runtime import Channel, CollectiveUsageError, RankMismatchError
+from byoc.runtime import Channel, CollectiveUsageError, RankMismatchError, mpi_calls
 
 REDUCTIONS = ["sum", "prod", "min", "max", "avg"]
 
@@ -111,6 +113,29 @@ def check_a_large_message(channel, memory):
     handle.wait()
     assert handle.done()
     np.testing.assert_array_equal(memory.get(tensor), values * channel.count)
+
+
+def check_an_all_to_all_between_a_send_and_its_recv(channel, memory):
+    rank, ranks = channel.rank, channel.count
+    pieces = memory.put(np.full(8 * ranks, rank, np.int32))
+    mine, theirs = (memory.put(np.full(8, value, np.int32)) for value in (100 + rank, -1))
+    commands = channel.record().send(mine, (rank + 1) % ranks).all_to_all(pieces)
+    commands.recv(theirs, (rank - 1) % ranks)
+    assert commands.groups == [["send", "all_to_all", "recv"]]
+    commands.submit().wait()
+    assert memory.get(pieces).tolist() == np.repeat(range(ranks), 8).tolist()
+    assert (memory.get(theirs) == 100 + (rank - 1) % ranks).all()
+
+
+def check_host_tensors_longer_than_an_mpi_count(channel, _memory):
+    with mock.patch.object(mpi_calls, "SLICE_BYTES", 16):
+        for dtype in ("int8", "float64"):
+            commands = channel.record()
+            cases = list(every_case(commands, channel, Host(), dtype, piece=19))
+            commands.submit().wait()
+            for label, tensor, expected in cases:
+                assert_same(tensor, expected, f"{label} of {dtype}")
+        check_an_all_to_all_between_a_send_and_its_recv(channel, Host())
 
 
 def check_types_that_only_move(channel, memory):
