@@ -159,9 +159,16 @@ for _name, _ours in {
     _converts(f"{_name}.Tensor {_name}.Scalar")(functools.partial(_compare, _ours))
 # TVM's importer does not promote the operands of these.
 _PROMOTING = """maximum minimum exp log sqrt rsqrt sin cos tan tanh sinh cosh asin acos atan erf
-    sigmoid"""
+    asinh acosh atanh sigmoid"""
 for _name in _PROMOTING.split():
     CONVERTERS[f"{_name}.default"] = functools.partial(_promoting, getattr(op, _name))
+
+
+@_converts("log2.default log10.default")
+def _logarithm(site: Site, x: Any) -> Any:
+    # In fp32, the logarithm of a power of the base could fall just short of a whole number.
+    base = 2 if site.node.target.__name__ == "log2.default" else 10
+    return _pointwise(site, lambda x, b: op.log(x) / op.log(b), (x, base), "float64")
 
 
 @_converts("reciprocal.default")

@@ -52,6 +52,7 @@ def elementwise(x, i):
         "from a number": 2 - x,
         "powers": i**2 + 2**x,
         "root of an integer": i.abs().sqrt(),
+        "whole logarithms": (2 ** (i + 9)).log2().floor() + (10 ** (i % 7)).log10().floor(),
         "logic": ((x > 0) & ~(i > 0)) | ((i == 1) ^ (x < -1)),
         "sum of bools": (x > 0) + (i > 0),
         "bits": (i & 6) | 1,
