@@ -14,6 +14,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from . import empty_constants
 from .codegen import gpu, toolchain
 from .codegen.errors import ByocError
 from .frontends.failures import first_line
@@ -70,7 +71,8 @@ def _with_machine_code(module: Any, arch: str) -> Any:
 
 def _executable(mod: tvm.IRModule, target: Any, allocator: str | None, passes: str) -> Any:
     try:
-        lowered = pipeline.to_bytecode_form(pipeline.to_kernels(mod, target), target, allocator)
+        kernels = empty_constants.as_views(pipeline.to_kernels(mod, target))
+        lowered = pipeline.to_bytecode_form(kernels, target, allocator)
         return tvm.compile(lowered, target, relax_pipeline=None, tir_pipeline=passes)
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         raise ByocError(f"TVM cannot compile what no region took: {first_line(error)}") from error

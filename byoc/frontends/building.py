@@ -106,6 +106,9 @@ class Emitter:
     def reshape(self, value: Any, shape: Sequence[Any]) -> Any:
         if has_shape(value) and same_shape(shape_of(value), shape):
             return value
+        if any(isinstance(size, int) and size == 0 for size in shape):
+            # `op.reshape` would take it to mean the operand's own size.
+            return self.emit(ir.Call("relax.reshape", [value, relax.ShapeExpr(list(shape))]))
         return self.emit(op.reshape(value, list(shape)))
 
     def broadcast(self, value: Any, shape: Sequence[Any]) -> Any:

@@ -12,7 +12,9 @@ import byoc
 from byoc.cli import main
 from byoc.codegen import toolchain
 from byoc.codegen.gpu import local_gpu
+from byoc.runner import Runner
 from tests.support.cases import CASES
+from tests.support.graphs import module
 from tests.support.reference import assert_close
 
 ROOT = Path(__file__).parents[2]
@@ -99,6 +101,17 @@ def test_a_cpu_library_runs_without_tvms_compiler(run, model, tmp_path):
     )
     assert result.stderr == "running on the CPU back end\n"
     assert_close(np.load(results)["output0"], a.astype(float) @ w)
+
+
+def test_a_library_with_an_empty_constant_loads(tmp_path):
+    def body(x):
+        nothing = tvm.relax.const(np.zeros((4, 0), "float16"))
+        return tvm.relax.op.matmul(nothing, x), nothing
+
+    byoc.compile(module(body, (0, 8)), "cpu").export_library(str(tmp_path / "m.so"))
+    built = Runner(tvm.runtime.load_module(str(tmp_path / "m.so")))
+    product, nothing = built(np.zeros((0, 8), "float16"))
+    assert (product.tolist(), nothing.shape) == ([[0] * 8] * 4, (4, 0))
 
 
 def test_a_gpu_library_holds_machine_code_only(run, tmp_path):

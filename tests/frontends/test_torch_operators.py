@@ -150,6 +150,7 @@ def test_operators_whose_arguments_tvms_importer_drops():
             "largest": F.normalize(x, math.inf) + torch.linalg.vector_norm(x, -math.inf),
             "norms": sum(torch.linalg.vector_norm(x.relu(), p, (1, 2)) for p in (0, 1, 2, 3)),
             "volumes": F.max_pool3d(x, 2) + F.avg_pool3d(x, 3, 2, 1, False, False)[..., :3],
+            "nothing": x[:0].reshape(3, 0),
             "any byte": (x.abs() * 9).to(torch.uint8).any(1),
         }
 
