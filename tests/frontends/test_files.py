@@ -6,6 +6,7 @@ import pytest
 import byoc
 from byoc.cli import main
 from byoc.runner import Runner
+from tests.support.devices import both_targets
 
 torch = pytest.importorskip("torch")
 onnx = pytest.importorskip("onnx")
@@ -55,12 +56,13 @@ def test_one_build_serves_every_size_that_the_model_allows(files, model, name):
         run(*np.ones((2, 1, 41), "int64"))
 
 
+@both_targets
 @pytest.mark.parametrize(("name", "dtype"), [("m.onnx", "float16"), ("m.pt2", "bfloat16")])
-def test_shapes_and_dtypes(files, model, name, dtype):
+def test_shapes_and_dtypes(files, model, name, dtype, target):
     narrow = dict.fromkeys(("data", "mask"), "int32")
     mod = byoc.load(files / name, {"data": (3, 9)}, dtype, narrow)
     assert left_outside(mod) == []
-    run = Runner(byoc.compile(mod, "cpu"))
+    run = Runner(byoc.compile(mod, target))
     assert [(p.dtype, p.shape) for p in run.parameters()] == [("int32", [3, 9])] * 2
     assert error_of(run, model, 3, 9, dtype="int32") < 3 * torch.finfo(getattr(torch, dtype)).eps
     # The mask's lowest number must stay finite, or a row that it hides whole turns to NaN.

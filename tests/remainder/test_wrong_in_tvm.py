@@ -77,6 +77,18 @@ def test_other_small_floats_are_refused():
         byoc.compile(module(lambda x: op.astype(x, "float8_e4m3fnuz"), (4, "float32")), "cpu")
 
 
+@both_targets
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_nan_differs_from_everything(dtype, target):
+    def body(x, y):
+        return op.not_equal(x, x), op.not_equal(x, y), op.equal(x, x), op.less_equal(x, y)
+
+    x, y = np.array([[np.nan, 1, np.nan, 2], [np.nan, np.nan, 1, 2]], "float32")
+    run = Runner(byoc.compile(module(body, (4,), (4,), dtype=dtype), target))
+    got = run(x.astype(dtype), y.astype(dtype))
+    np.testing.assert_array_equal(got, [x != x, x != y, x == x, x <= y])
+
+
 def over_single_terms(x, column, row):
     centred = x - op.mean(x, [1], True)
     return op.exp(op.sum(x, 1)) + op.max(x, 1), op.tanh(centred + x), op.exp(op.matmul(column, row))
