@@ -18,7 +18,7 @@ constexpr unsigned kWholeWarp = ~0u;
 // decides what a fully masked row gives. The same number stands in spec.py.
 constexpr float kLargeMask = 256.0f;
 
-// Copies `bytes` of 16, and fills the rest with zeros.
+// `bytes` is 16 to copy, or 0 to fill with zeros.
 BYOC_DEVICE void copy_async(uint8_t* to, const void* from, int bytes) {
   asm volatile(
       "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(to)),
@@ -104,7 +104,11 @@ class MaskTile {
       const int shift = misalignment(start);
       const uint8_t* from = start + (min(byte, (shift + last_byte) & ~15) - shift);
       const int64_t left = static_cast<const uint8_t*>(mask_.end) - from;
-      copy_async(smem_ + line * kPitch + byte, from, kAligned || left > 16 ? 16 : left);
+      uint8_t* to = smem_ + line * kPitch + byte;
+      if (kAligned || left >= 16) return copy_async(to, from, 16);
+      // compute-sanitizer counts a partial copy as a read of all 16 bytes.
+#pragma unroll 1
+      for (int at = 0; at < 16; ++at) to[at] = at < left ? from[at] : 0;
     });
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "byoc/function.h"
 #include "byoc/tensor_map.h"
@@ -182,8 +183,9 @@ class Kernel {
   Matrix describe_matrix(const Call& call, const Strided& matrix, int64_t extent, int64_t k,
                          bool k_major, int tile, bool halved, CUtensorMap* map) const {
     if (!shape_.tma || k == 0) {
-      return {matrix.data, matrix.leading, index_map(matrix, 1),
-              matrix.alignment() * shape_.element_bytes};
+      // A line's length counts too, so that no copy reaches past the end of a single line.
+      const int alignment = std::gcd<int64_t>(matrix.alignment(), k_major ? k : extent);
+      return {matrix.data, matrix.leading, index_map(matrix, 1), alignment * shape_.element_bytes};
     }
     const Mode lines{k_major ? extent : k, matrix.leading};
     const Mode batch = joined_batch(call, matrix, matrix.leading);
