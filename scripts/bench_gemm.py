@@ -144,9 +144,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", default=list(SUITES), help=", ".join(SUITES))
     parser.add_argument("--untuned", action="store_true", help="leave out the tuned build")
     parser.add_argument("--no-inductor", action="store_true", help="leave out torch.compile")
-    parser.add_argument(
-        "--jobs", type=int, default=1, help="run torch.compile in parallel; it then tunes less well"
-    )
+    parser.add_argument("--jobs", type=int, default=1, help="run torch.compile in parallel")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--keep", type=Path, help="a folder for the libraries and tuning records")
     args = parser.parse_args()

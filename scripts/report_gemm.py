@@ -61,7 +61,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         panel.axhline(1, color="grey", linewidth=0.8, zorder=0)
         panel.set(xscale="log", xlabel="our microseconds", title=f"{suite}, beside {peer}")
     panels[0].set_ylabel(f"speed over the peer's, {results['card']}")
-    panels[0].legend(loc="center left")
+    panels[-1].legend(loc="upper right")
     figure.savefig(path, dpi=90)
 
 
