@@ -13,6 +13,7 @@ import tvm
 from tvm import ir, relax, tirx
 from tvm.relax import op
 
+from . import onnx_edges
 from .building import (
     Emitter,
     data_of,
@@ -277,6 +278,9 @@ def convert(emitter: Emitter, name: str, inputs: list[Any], attrs: Attrs, stock:
             result = _CONVERTERS[name](emitter, attrs, first, *inputs[1:])
             if result is not None:
                 return result if isinstance(result, Symbolic) else emitter.emit(result)
+    if name in onnx_edges.CONVERTERS:
+        tensors = (as_tensor(emitter, value) for value in inputs)
+        return onnx_edges.CONVERTERS[name](emitter, attrs, stock, *tensors)
     if name in _BROADCASTING:
         inputs = [as_tensor(emitter, value) for value in inputs]
         if all(map(has_shape, inputs)):

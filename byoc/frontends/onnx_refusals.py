@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from ..codegen.errors import Unsupported
-from .building import Emitter, data_of, same_size, shape_of
+from .building import Emitter, data_of, dtype_of, is_tensor, same_size, shape_of
 
 _BROADCAST_FROM_AN_AXIS = "Add Sub Mul Div Pow And Or Xor Less Greater Equal"  # until opset 7
 # Attributes that it ignores, with the one value at which that is right; None if there is none.
@@ -42,6 +42,10 @@ def _check_resize(emitter: Emitter, x: Any, scales: Sequence[Any], sizes: Sequen
             raise Unsupported(f"the scale {scale:g} does not give a whole number of pixels")
 
 
+def _holds_floats(value: Any) -> bool:
+    return is_tensor(value) and "float" in dtype_of(value)
+
+
 def check_operator(emitter: Emitter, name: str, inputs: list[Any], attrs: dict[str, Any]) -> None:
     for attribute, harmless in _IGNORED.get(name, {}).items():
         if attrs.get(attribute, harmless) != harmless:
@@ -58,5 +62,11 @@ def check_operator(emitter: Emitter, name: str, inputs: list[Any], attrs: dict[s
         _check_resize(emitter, inputs[0], values(2), list(map(int, values(3))))
     elif name == "Dropout" and any(values(2)):
         raise Unsupported("it drops values at random; export the model in evaluation mode")
+    elif name == "Mod" and not attrs.get("fmod") and _holds_floats(inputs[0]):
+        raise Unsupported("TVM takes floats only with fmod = 1")
+    elif name == "NonMaxSuppression" and any(
+        x is not None and data_of(x) is None for x in inputs[2:]
+    ):
+        raise Unsupported("TVM takes only constant limits and thresholds")
     elif name == "Pad" and attrs.get("mode") == b"wrap" and any(width < 0 for width in values(1)):
         raise Unsupported("TVM does not crop before it wraps")

@@ -130,6 +130,8 @@ def resized(scales):
         ("y = Concat<axis = 5>(x, x)", r"operator Concat \(node"),
         ("a = IsInf<detect_negative = 0>(x)\n y = Cast<to = 1>(a)", "IsInf.*detect_negative"),
         ("a, y = LayerNormalization(x, x)", "LayerNormalization.*only its first result"),
+        ("y = Mod(x, x)", "Mod.*only with fmod = 1"),
+        ("a = ReduceMax(x)\n y = NonMaxSuppression(x, x, , a)", "NonMaxSuppression.*only constant"),
         (resized("1.0, 2.0, 2.0, 1.0"), "Resize.*first two axes"),
         (resized("1.0, 1.0, 1.0, 0.6"), "Resize.*0.6 does not give a whole number"),
     ],
@@ -154,6 +156,26 @@ def test_onnx_forms_that_tvms_importer_gets_wrong(tmp_path):
     x = np.array([[1, -2, np.nan, 0.5, 3, 0]], "float32")
     for got, wanted in zip(run(x), (x.repeat(2, 1)[None, None], x**3, x == x), strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+def test_onnx_operators_at_the_edge_of_their_range(tmp_path):
+    body = """
+        counts = Constant<value = uint8[6] {0, 1, 7, 8, 9, 200}>()
+        ones = Constant<value = uint8[1] {1}>()
+        bytes = Cast<to = 2>(x)
+        odd = Add(bytes, ones)
+        shifted = BitShift<direction = "LEFT">(odd, counts)
+        steps, scale, origin = DynamicQuantizeLinear(x)
+        normal = MeanVarianceNormalization<axes = [1]>(x)
+        large = Constant<value_float = 300.0>()
+        raised = Add(x, large)
+        halves = Cast<to = 10>(raised)
+        length = ReduceL2<keepdims = 0>(halves)
+    """
+    outputs = "uint8[] shifted, uint8[] steps, float[] scale, float[] normal, float16[] length"
+    run = Runner(byoc.compile(byoc.load(onnx_file(tmp_path, body, outputs), {"x": (1, 6)}), "cpu"))
+    got = [y.ravel().tolist() for y in run(np.zeros((1, 6), "float32"))]
+    assert got == [[1, 2, 128, 0, 0, 0], [0] * 6, [1], [0] * 6, [735]]
 
 
 def test_an_old_opset_and_windows_that_are_padded_by_name(tmp_path):
