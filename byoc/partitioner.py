@@ -1,6 +1,8 @@
 """Partitions a module: every function, block and branch."""
 
-from collections.abc import Iterable, Sequence
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tvm import IRModule, ir
@@ -36,6 +38,18 @@ class _Partitioner:
         if self._outliner and (selection.regions or scopes):
             return self._outliner.rewrite(graph, selection, scopes)
         return body
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would walk the growing graph again and again: a fifth of the time, for a deep model."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_is_module(mod: object) -> None:
@@ -78,6 +92,7 @@ def builtin_backend_entries() -> list[PatternRegistryEntry]:
     return [e for e in get_patterns_with_prefix("") if e.name.split(".")[0] in LOWERINGS]
 
 
+@_collector_paused()
 @shared_graphs()
 def partition_for_cutlass(
     mod: IRModule, annotate_codegen: bool = True, bind_constants: bool = False

@@ -1,3 +1,4 @@
+import gc
 import json
 
 import numpy as np
@@ -245,3 +246,9 @@ def test_run_codegen_takes_a_size_that_is_spelled_in_two_ways():
     y = np.linspace(-1, 1, 96, dtype="float32").reshape(2, 3, 16)
     (got,) = Runner(byoc.compile(mod, "cpu"))(y, np.eye(16, dtype="float32"))
     np.testing.assert_allclose(got, np.exp(np.sin(y)).reshape(6, 16), rtol=1e-5)
+
+
+def test_the_garbage_collector_is_on_again_after_an_error():
+    with pytest.raises(byoc.ByocError, match=r"expected a tvm\.IRModule"):
+        byoc.partition_for_cutlass(None)
+    assert gc.isenabled()
