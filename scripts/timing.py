@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver
 from filelock import FileLock
 
-from byoc.cuda_graph import checked
+from byoc.codegen.gpu import checked
 
 ROUNDS = 15
 ROUND_MICROSECONDS = 3000

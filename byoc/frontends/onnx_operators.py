@@ -29,10 +29,9 @@ from .building import (
     shape_of,
     take,
 )
+from .onnx_edges import Attrs, Stock
 from .onnx_refusals import check_operator
 
-Attrs = dict[str, Any]
-Stock = Callable[..., Any]
 _MOST_SIZES = 64
 _ENDLESS = 1 << 31  # exporters write "to the end" as some largest integer
 _BROADCASTING = (

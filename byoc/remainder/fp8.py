@@ -17,8 +17,8 @@ _FP16_MANTISSA, _FP16_BIAS = 10, 15
 _FP32_MANTISSA, _FP32_BIAS = 23, 127
 
 
-def is_emulated(dtype: str | None) -> bool:
-    return str(dtype).startswith(("float8", "float6_", "float4"))
+def _is_emulated(dtype: str) -> bool:
+    return dtype.startswith(("float8", "float6_", "float4"))
 
 
 def _decoded(value: Any, dtype: str) -> Any:
@@ -52,7 +52,7 @@ def _encoded(value: Any, dtype: str) -> Any:
 def cast(builder: Any, call: Any) -> Any:
     """The legalisation of `astype`."""
     source, target = str(call.args[0].ty.dtype), str(call.attrs.dtype)
-    emulated = set(filter(is_emulated, (source, target)))
+    emulated = set(filter(_is_emulated, (source, target)))
     if not emulated or source == target:
         return call.op.get_attr("FLegalize")(builder, call)
     if not emulated.issubset(FP8):

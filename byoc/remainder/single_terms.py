@@ -9,9 +9,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-
-def _is_one(size: Any) -> bool:
-    return isinstance(size, ir.prim.IntImm) and size.value == 1
+from ..rewrites.layout import is_one
 
 
 def _assignment(block: Any) -> Any:
@@ -20,7 +18,7 @@ def _assignment(block: Any) -> Any:
     # A block of several stores, as in `argmax`, is never inlined.
     if not isinstance(first, tirx.BufferStore) or not isinstance(step, tirx.BufferStore):
         return block
-    if not all(_is_one(axis.dom.extent) for axis in reduced):
+    if not all(is_one(axis.dom.extent) for axis in reduced):
         return block
 
     def so_far(load: Any) -> Any:

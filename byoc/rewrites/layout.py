@@ -34,13 +34,13 @@ def _order(source: str, target: str) -> list[int]:
 
 def _permuted(tensor: Any, sizes: Sequence[Any], order: Sequence[int]) -> Any:
     """A permute; or a reshape, which costs nothing, if only axes of one element move."""
-    moving = [axis for axis in order if not _is_one(sizes[axis])]
+    moving = [axis for axis in order if not is_one(sizes[axis])]
     if moving != sorted(moving):
         return relax.op.permute_dims(tensor, order)
     return relax.op.reshape(tensor, [sizes[axis] for axis in order])
 
 
-def _is_one(size: Any) -> bool:
+def is_one(size: Any) -> bool:
     return isinstance(size, ir.prim.IntImm) and size.value == 1
 
 

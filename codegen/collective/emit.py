@@ -50,8 +50,7 @@ def emit_group(spec: GroupSpec) -> RegionCode:
 
 def emit_overlap(spec: OverlapSpec, plan: Plan, arch: str) -> RegionCode:
     """Every chunk takes the kernel that was chosen for the whole GEMM."""
-    opening = "auto multiply = [&](const byoc::Problem& problem) {"
-    launches = gemm.emit(spec, plan, arch, problem=[opening])
+    launches, kernels = gemm.launches(spec, plan, arch)
     collective = spec.collective
     tensor = spec.a.tensor if collective.kind == "all_gather" else spec.outputs[0].tensor
     arguments = [dtype_constant(spec.tensors[tensor].dtype), _buffer(spec, tensor)]
@@ -61,12 +60,12 @@ def emit_overlap(spec: OverlapSpec, plan: Plan, arch: str) -> RegionCode:
     element_bytes = f"{{{spec.element_bytes}, {spec.out_bytes}, {{{widths}}}}}"
     body = [
         *gemm.problem_statements(spec),
-        opening,
-        *(f"  {line}" for line in launches.body[1:]),
+        "auto multiply = [&](const byoc::Problem& problem) {",
+        *(f"  {line}" for line in launches),
         "};",
         "const byoc::Ranks ranks(call);",
         *_rank_check(collective),
         f"byoc::Overlap(ranks, problem, {element_bytes}, multiply)",
         f"    .{collective.kind}({', '.join(arguments)});",
     ]
-    return RegionCode(body, "byoc/overlap.h", launches.kernels)
+    return RegionCode(body, "byoc/overlap.h", kernels)

@@ -126,12 +126,12 @@ def problem_statements(spec: GemmSpec, loader: str | None = None) -> list[str]:
     ]
 
 
-def emit(
-    spec: GemmSpec, plan: Plan, arch: str, kind: str = "gemm", problem: Sequence[str] = ()
-) -> RegionCode:
-    """`problem` has the statements that declare the problem, if not `problem_statements`."""
+def launches(
+    spec: GemmSpec, plan: Plan, arch: str, kind: str = "gemm"
+) -> tuple[list[str], list[DeviceCode]]:
+    """The statements that launch a declared `problem`, and their kernels."""
     kernels: list[DeviceCode] = []
-    body = list(problem or problem_statements(spec))
+    body: list[str] = []
 
     def launch(condition: str | None, choice: Choice) -> None:
         kernels.append(kernel_code(spec, choice.kernel, arch, kind))
@@ -143,4 +143,13 @@ def emit(
         launch(f"!problem.suits_tma({spec.element_bytes})", plan.unaligned)
     for limit, choice in plan.choices:
         launch(None if limit is None else f"{plan.size} <= {limit}", choice)
+    return body, kernels
+
+
+def emit(
+    spec: GemmSpec, plan: Plan, arch: str, kind: str = "gemm", problem: Sequence[str] = ()
+) -> RegionCode:
+    """`problem` has the statements that declare the problem, if not `problem_statements`."""
+    statements, kernels = launches(spec, plan, arch, kind)
+    body = [*(problem or problem_statements(spec)), *statements]
     return RegionCode(body, f"byoc/{kind}_launch.h", kernels)

@@ -28,7 +28,7 @@ def run_on_strict_driver(specs, calls, folder):
     def arguments(spec, symbols):
         found = [("bool", [])] * spec.argument_count
         for tensor in spec.tensors:
-            found[tensor.argument] = tensor.dtype, [size.value(symbols) for size in tensor.shape]
+            found[tensor.argument] = tensor.dtype, tensor.sizes(symbols)
         return found
 
     searched = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])

@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 import tvm
 from tvm.relax import op
 from tvm.runtime.vm import VirtualMachine
@@ -13,6 +12,7 @@ from tvm.runtime.vm import VirtualMachine
 import byoc
 from byoc import ccl
 from byoc.runtime import Channel, default_channel, set_default_channel
+from tests.support.devices import both_targets
 from tests.support.graphs import module
 
 THREADS = 8
@@ -55,7 +55,7 @@ def test_threads_get_one_default_channel():
         channel.close()
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param(None, id="gpu", marks=pytest.mark.gpu)])
+@both_targets
 def test_threads_share_a_library_through_a_virtual_machine_each(target):
     def layers(x, w):
         # Two regions, one of TVM's kernels between them, and a collective.
