@@ -15,7 +15,7 @@ _NARROW = ("float16", "bfloat16", *FP8)
 _COPIES = {*RESHAPES, "permute_dims", "split", "strided_slice", "broadcast_to", "concat", "flip"}
 _PRODUCTS = """matmul nn.conv1d nn.conv2d nn.conv3d nn.conv1d_transpose nn.conv2d_transpose
     nn.conv3d_transpose"""
-_COMPARISONS = "equal less less_equal greater greater_equal"
+_COMPARISONS = "less less_equal greater greater_equal"
 # TVM sums these in the operands' type, and CUDA has few 16-bit forms of the functions.
 _WIDENED = """sum mean prod variance std einsum nn.softmax nn.log_softmax
     nn.avg_pool1d nn.avg_pool2d nn.avg_pool3d nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d
@@ -63,12 +63,13 @@ def _compared_as_numbers(node: Node) -> Any:
     return ir.Call(node.value.op, [op.astype(reference(arg), "int8") for arg in node.args])
 
 
-def _unequal(node: Node) -> Any:
-    """On the CPU, TVM's is false for a NaN."""
+def _equality(node: Node) -> Any:
+    """TVM folds `y == y` to true, and on the CPU its `!=` is false for a NaN."""
     if "float" not in str(node.args[0].dtype):
         return _compared_as_numbers(node)
     a, b = map(_wide, node.args)
-    return op.logical_or(op.not_equal(a, b), op.logical_or(op.isnan(a), op.isnan(b)))
+    differs = op.logical_or(op.not_equal(a, b), op.logical_or(op.isnan(a), op.isnan(b)))
+    return differs if node.op == "not_equal" else op.logical_not(differs)
 
 
 def _scan(node: Node) -> Any:
@@ -148,7 +149,7 @@ _RESPELLINGS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(_COMPARISONS.split(), _compared_as_numbers),
     **dict.fromkeys(("cumsum", "cumprod"), _scan),
     **dict.fromkeys(("nn.layer_norm", "nn.rms_norm"), _norm),
-    "not_equal": _unequal,
+    **dict.fromkeys(("equal", "not_equal"), _equality),
     "shape_to_tensor": _shape_as_tensor,
 }
 

@@ -89,6 +89,16 @@ def test_a_nan_differs_from_everything(dtype, target):
     np.testing.assert_array_equal(got, [x != x, x != y, x == x, x <= y])
 
 
+@both_targets
+def test_a_computed_nan_is_not_equal_to_itself(target):
+    def body(x):
+        root = let(op.sqrt(x))
+        return op.equal(root, root)
+
+    run = Runner(byoc.compile(module(body, (3,), dtype="float32"), target))
+    assert run(np.array([-1, 4, np.nan], "float32"))[0].tolist() == [False, True, False]
+
+
 def over_single_terms(x, column, row):
     centred = x - op.mean(x, [1], True)
     return op.exp(op.sum(x, 1)) + op.max(x, 1), op.tanh(centred + x), op.exp(op.matmul(column, row))
