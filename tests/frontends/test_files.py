@@ -142,7 +142,8 @@ def test_an_onnx_operator_that_fails_is_named(tmp_path, capfd, body, cause):
     assert capfd.readouterr() == ("", "")
 
 
-def test_onnx_forms_that_tvms_importer_gets_wrong(tmp_path):
+@both_targets
+def test_onnx_forms_that_tvms_importer_gets_wrong(tmp_path, target):
     body = (
         resized("1.0, 1.0, 1.0, 2.0")
         + """
@@ -152,13 +153,14 @@ def test_onnx_forms_that_tvms_importer_gets_wrong(tmp_path):
     """
     )
     outputs = "float[] y, float[] cubes, bool[] numbers"
-    run = Runner(byoc.compile(byoc.load(onnx_file(tmp_path, body, outputs), {"x": (1, 6)}), "cpu"))
+    run = Runner(byoc.compile(byoc.load(onnx_file(tmp_path, body, outputs), {"x": (1, 6)}), target))
     x = np.array([[1, -2, np.nan, 0.5, 3, 0]], "float32")
     for got, wanted in zip(run(x), (x.repeat(2, 1)[None, None], x**3, x == x), strict=True):
         np.testing.assert_array_equal(got, wanted)
 
 
-def test_onnx_operators_at_the_edge_of_their_range(tmp_path):
+@both_targets
+def test_onnx_operators_at_the_edge_of_their_range(tmp_path, target):
     body = """
         counts = Constant<value = uint8[6] {0, 1, 7, 8, 9, 200}>()
         ones = Constant<value = uint8[1] {1}>()
@@ -173,12 +175,13 @@ def test_onnx_operators_at_the_edge_of_their_range(tmp_path):
         length = ReduceL2<keepdims = 0>(halves)
     """
     outputs = "uint8[] shifted, uint8[] steps, float[] scale, float[] normal, float16[] length"
-    run = Runner(byoc.compile(byoc.load(onnx_file(tmp_path, body, outputs), {"x": (1, 6)}), "cpu"))
+    run = Runner(byoc.compile(byoc.load(onnx_file(tmp_path, body, outputs), {"x": (1, 6)}), target))
     got = [y.ravel().tolist() for y in run(np.zeros((1, 6), "float32"))]
     assert got == [[1, 2, 128, 0, 0, 0], [0] * 6, [1], [0] * 6, [735]]
 
 
-def test_an_old_opset_and_windows_that_are_padded_by_name(tmp_path):
+@both_targets
+def test_an_old_opset_and_windows_that_are_padded_by_name(tmp_path, target):
     body = """
         part = Slice<starts = [1], ends = [6], axes = [1]>(x)
         image = Unsqueeze<axes = [0, 1]>(part)
@@ -188,7 +191,7 @@ def test_an_old_opset_and_windows_that_are_padded_by_name(tmp_path):
         skips = MaxPool<kernel_shape = [1, 1], strides = [1, 5], auto_pad = "SAME_UPPER">(twice)
     """
     file = onnx_file(tmp_path, body, "float[] twice, float[] lower, float[] skips", opset=9)
-    run = Runner(byoc.compile(byoc.load(file, {"x": (1, 6)}), "cpu"))
+    run = Runner(byoc.compile(byoc.load(file, {"x": (1, 6)}), target))
     got = [y.ravel().tolist() for y in run(np.arange(6, dtype="float32")[None])]
     assert got == [[1, 1, 2, 2, 3, 3, 4, 4, 5, 5], [1, 3, 5], [1, 3]]
 

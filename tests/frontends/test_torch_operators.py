@@ -129,7 +129,8 @@ def test_16_bits_stay_16_bits_and_numbers_keep_their_digits(dtype, device):
     assert_like_pytorch(function, inputs, device, tolerance=2 * torch.finfo(dtype).eps)
 
 
-def test_operators_whose_arguments_tvms_importer_drops():
+@both_devices
+def test_operators_whose_arguments_tvms_importer_drops(device):
     def function(x):
         assigned, masked, roots = x.clone(), x.clone(), x.sqrt().flatten(1)
         assigned[:, -3:-1] = x[:, :2] * 2
@@ -154,7 +155,7 @@ def test_operators_whose_arguments_tvms_importer_drops():
             "any byte": (x.abs() * 9).to(torch.uint8).any(1),
         }
 
-    assert_like_pytorch(function, (randn(2, 4, 6, 7),), "cpu")
+    assert_like_pytorch(function, (randn(2, 4, 6, 7),), device)
 
 
 def attentions(q, k, v, seen):
