@@ -14,7 +14,7 @@ from ..patterns.conv import CONV, check_arithmetic
 from ..patterns.elementwise import ELEMENTWISE
 from ..patterns.graph import Graph, Node
 from ..patterns.views import RESHAPES
-from . import stems
+from . import patches, stems
 from .bodies import rewrite_bodies
 from .replacing import Replacements
 
@@ -76,6 +76,11 @@ class _Mover:
             self._moved.add(node)
         self._edits.set(node, nhwc, absorbed)
 
+    def _in_dataflow(self, node: Node) -> bool:
+        """TVM fuses no operators elsewhere."""
+        blocks = (b for b in self._graph.body.blocks if isinstance(b, relax.DataflowBlock))
+        return any(binding.var.same_as(node.var) for b in blocks for binding in b.bindings)
+
     def _convolution(self, conv: Node) -> None:
         attrs, (image, filters) = conv.attrs, conv.args
         data, kernel, out = map(str, (attrs.data_layout, attrs.kernel_layout, attrs.out_layout))
@@ -96,6 +101,9 @@ class _Mover:
                     conv, self._edits.read(image), self._edits.read(filters)
                 )
                 settings = {}
+            elif patches.are_smaller_than_filter(conv) and self._in_dataflow(conv):
+                nhwc = self._as(image, conv, data)
+                operands, settings = patches.gathered(conv, nhwc, self._edits.read(filters)), {}
             else:
                 operands = self._as(image, conv, data), self._as(filters, conv, kernel, wanted)
                 if stems.is_narrow(conv):

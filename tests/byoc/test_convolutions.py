@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import tvm
@@ -9,6 +11,7 @@ from tvm.relax import op
 from tvm.relax.op import nn
 
 import byoc
+from byoc.backend import with_cpu_regions
 from byoc.build import generate_source
 from byoc.codegen import toolchain
 from byoc.codegen.conv.emit import uses_tma
@@ -19,8 +22,10 @@ from byoc.codegen.gemm.spec import GemmSpec
 from byoc.codegen.gpu import HOPPER
 from byoc.codegen.source import Library
 from byoc.patterns.graph import Graph
-from byoc.rewrites import batch_norm, layout, simplify
+from byoc.remainder import pipeline
+from byoc.rewrites import batch_norm, layout, patches, simplify
 from byoc.runner import Runner
+from byoc.tvm_kernels import cuda_target
 from tests.support.graphs import checked_partition, let, module, only_spec, operators
 from tests.support.reference import assert_close, assert_right_values, interpret, random_inputs
 from tests.support.rewriting import TARGETS, assert_same_meaning, patterns_of
@@ -40,14 +45,13 @@ def block(x, w, b):
 
 N = [{"n": n} for n in (0, 1, 5)]
 STEM = {"conv": nn.conv2d, "strides": 2, "padding": 3}
+UNEVEN = {"strides": (3, 2), "dilation": (2, 3), "padding": (1, 4, 2, 0)}
 CASES = {
     "3x3": plain((2, 14, 13, 64), (72, 3, 3, 64), padding=1),
     "strided": plain((3, 15, 14, 128), (64, 3, 3, 128), "bfloat16", strides=2, padding=1),
     "strided 1x1": plain((2, 14, 14, 64), (128, 1, 1, 64), strides=2),
     "1x1": plain((2, 7, 7, 64), (40, 1, 1, 64)),
-    "all different": plain(
-        (2, 17, 19, 72), (24, 2, 3, 72), strides=(3, 2), dilation=(2, 3), padding=(1, 4, 2, 0)
-    ),
+    "all different": plain((2, 17, 19, 72), (24, 2, 3, 72), **UNEVEN),
     "deep and small": plain((1, 7, 7, 512), (128, 3, 3, 512), padding=1),
     "joined taps": plain((2, 9, 21, 24), (16, 3, 5, 24), strides=(1, 2), padding=(1, 0)),
     "odd channels": plain((2, 9, 8, 13), (7, 3, 3, 13), padding=1),
@@ -58,6 +62,11 @@ CASES = {
     "stem": plain(("n", 3, 32, 30), (64, 3, 7, 7), sizes=N, **STEM),
     "fp32 stem": plain((1, 3, 20, 20), (16, 3, 7, 7), "float32", **STEM),
     "patches": plain(("n", 3, 32, 48), (24, 3, 16, 16), sizes=N, conv=nn.conv2d, strides=16),
+    "large filter": plain((1, 256, 7, 6), (256, 256, 3, 3), conv=nn.conv2d, padding=1),
+    "large filter, all different": plain(
+        (2, 301, 9, 11), (297, 301, 2, 3), "bfloat16", conv=nn.conv2d, **UNEVEN
+    ),
+    "large filter, one pixel": plain((1, 64, 7, 7), (96, 64, 7, 7), "float32", conv=nn.conv2d),
     "residual": (module(block, ("n", 6, 5, 64), (64, 3, 3, 64), (64,)), N),
     "any image size": plain(
         ("n", "h", "v", 64),
@@ -84,11 +93,11 @@ def test_tf32():
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", ["stem", "all different", "joined taps"])
+@pytest.mark.parametrize("name", ["stem", "all different", "joined taps", "large filter"])
 def test_a_nan_reaches_only_the_windows_over_it(name, target):
     mod, _ = CASES[name]
     x, w = random_inputs(mod, {"n": 2})
-    x[0, 2, 8, 8] = w[1, 0, 0, 0] = np.nan
+    x[0, 2, 4, 4] = w[1, 0, 0, 0] = np.nan
     (got,), (wanted,) = Runner(byoc.compile(mod, target))(x, w), interpret(mod, [x, w], {"n": 2})
     np.testing.assert_array_equal(np.isnan(got), np.isnan(wanted))
 
@@ -118,6 +127,35 @@ def test_the_layout_pass_keeps_any_convolution(taps, depth, **attrs):
     assert_same_meaning(moved, mod)
     assert layout.rewrite(moved).same_as(moved)
     assert patterns_of(mod) == ["conv2d"]
+
+
+@settings(max_examples=25)
+@given(
+    taps=st.tuples(st.integers(1, 3), st.integers(2, 3)),
+    strides=pairs,
+    dilation=pairs,
+    padding=st.tuples(*[st.integers(0, 2)] * 4),
+    data_layout=st.sampled_from(["NCHW", "NHWC", "CHWN"]),
+)
+def test_gathered_patches_keep_any_convolution(taps, **attrs):
+    image = dict(zip("NCHW", (2, 8, 7, 8), strict=True))
+    shapes = tuple(image[axis] for axis in attrs["data_layout"]), (256, 8, *taps)
+    mod = module(lambda x, w: nn.conv2d(x, w, **attrs), *shapes)
+    with mock.patch.object(patches, "_LEAST_FILTER_BYTES", 0):
+        moved = layout.rewrite(mod)
+        assert type(only_spec(mod)) is GemmSpec
+    assert_same_meaning(moved, mod)
+    assert layout.rewrite(moved).same_as(moved)
+
+
+def test_patches_are_gathered_by_one_kernel():
+    def body(x, w):
+        return nn.conv2d(x, w, padding=1, data_layout="NHWC", kernel_layout="OIHW")
+
+    parts = byoc.partition_for_cutlass(module(body, (1, 7, 7, 256), (256, 256, 3, 3)))
+    functions = pipeline.to_kernels(with_cpu_regions(parts), cuda_target(HOPPER)).functions.values()
+    (kernel,) = (f for f in functions if isinstance(f, tvm.tirx.PrimFunc))
+    assert kernel.script().count('thread="blockIdx.x"') == 1
 
 
 def test_which_kernels_serve():

@@ -58,6 +58,20 @@ def test_only_work_on_inputs_is_left():
     assert operators(split["main_prepared"]) == ["permute_dims", "mean"]
 
 
+@pytest.mark.parametrize(
+    ("image", "filters", "is_copied"),
+    [
+        ((1, 256, 14, 14), (256, 256, 3, 3), False),
+        ((2, 256, 14, 14), (256, 256, 3, 3), True),
+        (("n", 256, 14, 14), (256, 256, 3, 3), True),
+        ((1, 64, 7, 7), (256, 64, 3, 3), True),
+    ],
+)
+def test_a_large_filter_is_not_copied_if_its_patches_are_smaller(image, filters, is_copied):
+    split = prepared(with_weights(lambda x, w: nn.conv2d(x, w, padding=1), image, filters))
+    assert operators(split["main_transform_params"]) == ["permute_dims"] * is_copied
+
+
 STAYING = {
     "a view": (lambda x, w: x + op.reshape(w, [8, 1]), [(8, 8), (8,)]),
     "a broadcast": (lambda x, w: x + op.broadcast_to(w, [8, 8]), [(8, 8), (8,)]),
