@@ -144,3 +144,25 @@ def test_a_norm_over_axes_out_of_order_and_far_from_zero():
 @pytest.mark.parametrize("seed", [*range(8), 46, 67, 102, 104, 203, 286])
 def test_the_schedules_for_the_gpu_keep_the_values(seed):
     assert verdicts.check_gpu_schedules(RandomGraph(seed, collectives=False))
+
+
+@both_targets
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "uint8", "int32", "bool"])
+def test_extremes_at_the_ends_of_the_range(dtype, target):
+    if "float" in dtype:
+        ends = [
+            -np.inf,
+            float(ml_dtypes.finfo(dtype).min),
+            float(ml_dtypes.finfo(dtype).max),
+            np.inf,
+        ]
+    else:
+        ends = [0, 1] if dtype == "bool" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    ends += [np.nan] * ("float" in dtype)
+    x = np.array([[a] * 40 + [b] * 30 for a in ends for b in ends]).astype(dtype)
+    names = "max", "min", "argmax", "argmin"
+    mod = module(lambda x: tuple(getattr(op, name)(x, 1) for name in names), (*x.shape, dtype))
+    for name, got in zip(names, Runner(byoc.compile(mod, target))(x), strict=True):
+        np.testing.assert_array_equal(
+            got.astype(float), getattr(np, name)(x.astype(float), 1), name
+        )
