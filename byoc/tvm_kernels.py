@@ -21,6 +21,7 @@ from .frontends.failures import first_line
 from .remainder import cuda_source, launches, pipeline
 
 _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
+_TVM_ERRORS = (RuntimeError, ValueError, TypeError, AssertionError)
 _environment_lock = threading.Lock()
 
 
@@ -69,13 +70,27 @@ def _with_machine_code(module: Any, arch: str) -> Any:
     return module
 
 
+def _failing_kernel(lowered: tvm.IRModule, target: Any, passes: str) -> str | None:
+    """TVM's errors do not say which kernel they are about, and a kernel is named for its work."""
+    for var, function in lowered.functions_items():
+        if isinstance(function, tvm.tirx.PrimFunc):
+            try:
+                tvm.tirx.build(tvm.IRModule({var: function}), target, pipeline=passes)
+            except _TVM_ERRORS:
+                return str(var.name_hint)
+    return None
+
+
 def _executable(mod: tvm.IRModule, target: Any, allocator: str | None, passes: str) -> Any:
+    lowered = tvm.IRModule()
     try:
         kernels = empty_constants.as_views(pipeline.to_kernels(mod, target))
         lowered = pipeline.to_bytecode_form(kernels, target, allocator)
         return tvm.compile(lowered, target, relax_pipeline=None, tir_pipeline=passes)
-    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-        raise ByocError(f"TVM cannot compile what no region took: {first_line(error)}") from error
+    except _TVM_ERRORS as error:
+        kernel = _failing_kernel(lowered, target, passes)
+        what = f"{kernel}, which" if kernel else "what"
+        raise ByocError(f"TVM cannot compile {what} no region took: {first_line(error)}") from error
 
 
 def build(mod: tvm.IRModule, arch: str, allocator: str | None = None) -> Any:

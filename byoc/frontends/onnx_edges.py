@@ -7,7 +7,7 @@ import numpy as np
 from tvm import ir, relax
 from tvm.relax import op
 
-from .building import Emitter, data_of, dtype_of
+from .building import Emitter, dtype_of
 
 Attrs = dict[str, Any]
 Stock = Callable[..., Any]
@@ -54,20 +54,9 @@ def _summed_widely(emitter: Emitter, _attrs: Attrs, stock: Stock, x: Any, *axes:
     return op.astype(stock(emitter.typed(x, _wide_type(x)), *axes), dtype_of(x))
 
 
-def _suppressed(_emitter: Emitter, _attrs: Attrs, stock: Stock, *inputs: Any) -> Any:
-    """Boxes whose overlap equals the threshold both stay."""
-    given = [*inputs, *[None] * (5 - len(inputs))]
-    threshold = np.float32(0 if given[3] is None else data_of(given[3]))
-    # The smallest numbers may be flushed to zero.
-    above = max(np.nextafter(threshold, np.float32(2)).item(), 1e-30)
-    given[3] = relax.const(above, "float32")
-    return stock(*given)
-
-
 CONVERTERS: dict[str, Callable[..., Any]] = {
     "BitShift": _shifted,
     "DynamicQuantizeLinear": _quantised,
     "MeanVarianceNormalization": _standardised,
-    "NonMaxSuppression": _suppressed,
     **dict.fromkeys(("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"), _summed_widely),
 }

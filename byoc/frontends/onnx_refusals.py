@@ -64,9 +64,7 @@ def check_operator(emitter: Emitter, name: str, inputs: list[Any], attrs: dict[s
         raise Unsupported("it drops values at random; export the model in evaluation mode")
     elif name == "Mod" and not attrs.get("fmod") and _holds_floats(inputs[0]):
         raise Unsupported("TVM takes floats only with fmod = 1")
-    elif name == "NonMaxSuppression" and any(
-        x is not None and data_of(x) is None for x in inputs[2:]
-    ):
-        raise Unsupported("TVM takes only constant limits and thresholds")
+    elif name == "NonMaxSuppression":
+        raise Unsupported("TVM has no GPU kernel for it, and misstates the size of its result")
     elif name == "Pad" and attrs.get("mode") == b"wrap" and any(width < 0 for width in values(1)):
         raise Unsupported("TVM does not crop before it wraps")

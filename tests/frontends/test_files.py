@@ -131,7 +131,7 @@ def resized(scales):
         ("a = IsInf<detect_negative = 0>(x)\n y = Cast<to = 1>(a)", "IsInf.*detect_negative"),
         ("a, y = LayerNormalization(x, x)", "LayerNormalization.*only its first result"),
         ("y = Mod(x, x)", "Mod.*only with fmod = 1"),
-        ("a = ReduceMax(x)\n y = NonMaxSuppression(x, x, , a)", "NonMaxSuppression.*only constant"),
+        ("y = NonMaxSuppression(x, x)", "NonMaxSuppression.*no GPU kernel"),
         (resized("1.0, 2.0, 2.0, 1.0"), "Resize.*first two axes"),
         (resized("1.0, 1.0, 1.0, 0.6"), "Resize.*0.6 does not give a whole number"),
     ],

@@ -271,3 +271,12 @@ def test_a_cuda_graph_keeps_its_memory_to_itself(rows):
 def test_a_cuda_graph_needs_a_gpu():
     with pytest.raises(byoc.ByocError, match="all on one GPU"):
         byoc.CudaGraph(None, tvm.runtime.tensor(np.zeros(1)))
+
+
+def test_a_kernel_that_tvm_cannot_compile_is_named():
+    def body(boxes, scores):
+        limits = relax.const(4, "int64"), relax.const(0.5), relax.const(0.0)
+        return op.vision.all_class_non_max_suppression(op.exp(boxes), scores, *limits)
+
+    with pytest.raises(byoc.ByocError, match="cannot compile all_class_non_max_suppression"):
+        byoc.compile(module(body, (1, 4, 4), (1, 1, 4), dtype="float32"), "sm_90a")
