@@ -15,6 +15,7 @@ from byoc.codegen import gpu
 from byoc.codegen.cpu import run_region
 from byoc.codegen.floor import Demand, floor
 from byoc.codegen.spec import to_json
+from byoc.codegen.tuning.records import Records
 from byoc.commands import bench
 from byoc.region_calls import region_calls
 from tests.support.graphs import let, module, only_spec
@@ -195,3 +196,11 @@ def test_every_family_is_timed_above_its_floor(rows):
     print(*timed, sep="\n")
     assert sorted(int(row[2]) for row in timed) == [0, 1, 2, 2, 2]
     assert all(0 < float(row[4]) < float(row[3]) < 1000 for row in timed if row[2] != "0")
+
+
+@pytest.mark.gpu
+def test_tuning_first_leaves_records(rows, tmp_path):
+    found = rows("--size", "n=4", "--tune", "--records", tmp_path / "r.sqlite")
+    assert sum(row[0].startswith("cutlass.") for row in found) == 5
+    problem = only_spec(module(op.matmul, (32, 64), (64, 64))).concrete()
+    assert Records(tmp_path / "r.sqlite").lookup_for(gpu.local_gpu().arch)(problem) is not None

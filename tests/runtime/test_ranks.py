@@ -124,9 +124,10 @@ def test_regions(launch, memory, count, check):
     launch("regions.py", count, memory).require(check)
 
 
+@pytest.mark.parametrize("check", [c for c in checks_in("regions") if "on_gpu" in c])
 @pytest.mark.parametrize(("memory", "count"), REGION_JOBS[3:])
-def test_regions_replay_in_a_graph(launch, memory, count):
-    launch("regions.py", count, memory).require("check_on_gpu_chunks_replay_in_a_graph")
+def test_regions_on_the_gpu_alone(launch, memory, count, check):
+    launch("regions.py", count, memory).require(check)
 
 
 @pytest.mark.parametrize(("memory", "count"), REGION_JOBS)

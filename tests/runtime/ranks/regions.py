@@ -254,6 +254,20 @@ def check_on_gpu_chunks_replay_in_a_graph():
     KEPT_UNTIL_EXIT.append(commands)
 
 
+def check_on_gpu_a_scatter_of_rows_past_the_largest_pitch():
+    shape = 2, (1 << 31) + 24 * COUNT
+    mod = module(lambda x: ccl.scatter(x, COUNT, axis=1), (*shape, "uint8"))
+    main = relax.VirtualMachine(byoc.compile(mod), DEVICE)["main"]
+    # The period divides no width or pitch, so a wrong offset shows.
+    period = np.tile(np.arange(251, dtype=np.uint8), 1 << 16)
+    rows, given = np.resize(period, shape), tvm.runtime.empty(shape, "uint8", DEVICE)
+    if RANK == 0:
+        given.copyfrom(rows)
+    result = main(given)
+    CHANNEL.synchronize()
+    assert np.array_equal(result.numpy(), piece(rows, 1))
+
+
 KEPT_UNTIL_EXIT = []
 for name, check in list(globals().items()):
     if name.startswith("check_") and (ON_GPU or not name.startswith("check_on_gpu")):
