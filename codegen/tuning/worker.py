@@ -6,8 +6,10 @@ index, reason) for a wrong one, and at last ("times", {index: microseconds}).
 
 import functools
 import os
+import random
 import statistics
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -23,6 +25,7 @@ from .harness import ENTRY, settings
 _GRAPH_MICROSECONDS = 400
 _MOST_COPIES = 16
 _MOST_BYTES = 2 << 30
+_REST_OVER_WORK = 2
 
 
 @dataclass(frozen=True)
@@ -83,12 +86,15 @@ def measure(device: Any, task: Task, send: Callable[[tuple], None]) -> None:
     for copy in copies:
         fill(copy, exact=False)
     graphs = {i: device.capture(functools.partial(launch, task.choices[i], copies)) for i in right}
-    # Clocks drift, so the candidates take turns.
+    # Clocks drift, so the candidates take turns, in a new order each round.
     samples: dict[int, list[float]] = {index: [] for index in right}
-    for _ in range(task.rounds):
-        for index, graph in graphs.items():
+    for turn in range(task.rounds):
+        for index in random.Random(turn).sample(right, len(right)):
             send(("running", index))
-            samples[index].append(device.cold_microseconds(graph) / len(copies))
+            microseconds = device.cold_microseconds(graphs[index])
+            samples[index].append(microseconds / len(copies))
+            # At its power limit, a card runs good and poor kernels alike.
+            time.sleep(_REST_OVER_WORK * microseconds / 1e6)
     for graph in graphs.values():
         device.release(graph)
     send(("times", {index: statistics.median(times) for index, times in samples.items()}))
