@@ -8,6 +8,7 @@ from tvm import IRModule, ir, relax, tirx
 from tvm.relax import op
 
 from ..codegen.dtypes import FP8
+from ..codegen.errors import ByocError
 from ..patterns.graph import Graph, Node
 from ..patterns.views import RESHAPES
 from ..rewrites.bodies import reference, retyped, rewrite_bodies, with_values
@@ -23,7 +24,8 @@ _WIDENED = """sum mean prod variance std einsum nn.softmax nn.log_softmax
     nn.adaptive_avg_pool3d nn.batch_norm nn.group_norm
     nn.instance_norm nn.gelu nn.gelu_tanh nn.silu nn.selu
     nn.softplus sigmoid exp log sqrt rsqrt power erf sin cos tan tanh sinh cosh asin acos atan
-    asinh acosh atanh atan2 floor ceil round trunc abs isnan isinf isfinite image.resize2d"""
+    asinh acosh atanh atan2 floor ceil round trunc abs isnan isinf isfinite mod floor_mod
+    image.resize2d"""
 
 
 def _wide(node: Node) -> Any:
@@ -178,6 +180,16 @@ _RESPELLINGS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("max", "min", "argmax", "argmin"), _extreme),
     "shape_to_tensor": _shape_as_tensor,
 }
+
+
+def refuse_host_operators(mod: IRModule) -> IRModule:
+    def in_body(graph: Graph) -> Any:
+        for name in ("nonzero", "unique"):
+            if graph.by_op.get(name):
+                raise ByocError(f"TVM has no GPU kernel for {name}, and computes it in Python")
+        return graph.body
+
+    return rewrite_bodies(mod, in_body)
 
 
 def respell(mod: IRModule) -> IRModule:

@@ -7,7 +7,17 @@ from tvm import IRModule, relax, s_tir
 from tvm.relax import transform
 from tvm.s_tir import dlight
 
-from . import legalizers, memory, names, operators, single_terms, views, workspaces
+from . import (
+    empty_loops,
+    legalizers,
+    memory,
+    names,
+    operators,
+    single_terms,
+    threads,
+    views,
+    workspaces,
+)
 from .elementwise import Elementwise
 from .matmul import PipelinedMatmul
 
@@ -57,13 +67,19 @@ def _schedules(target: Any) -> list[Any]:
     gpu = dlight.gpu
     stock = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()
     rules = _FirstThatWorks(Elementwise(), PipelinedMatmul(), _Windows(), *stock)
-    return [single_terms.as_assignments, dlight.ApplyDefaultSchedule(rules, gpu.Fallback())]
+    return [
+        empty_loops.removed,
+        single_terms.as_assignments,
+        dlight.ApplyDefaultSchedule(rules, gpu.Fallback(), threads.OuterLoops()),
+        threads.confined,
+    ]
 
 
 def to_kernels(mod: IRModule, target: Any) -> IRModule:
     """Every operator becomes a view, or part of a scheduled kernel."""
     steps = [
         names.as_identifiers,
+        *([operators.refuse_host_operators] if target.kind.name == "cuda" else []),
         operators.respell,
         views.reshapes_as_views,
         relax.backend.DispatchSampling(),

@@ -8,6 +8,7 @@ from tvm import relax
 from tvm.relax import op
 
 import byoc
+from byoc.remainder import threads
 from byoc.runner import Runner
 from tests.support import verdicts
 from tests.support.devices import both_targets
@@ -166,3 +167,71 @@ def test_extremes_at_the_ends_of_the_range(dtype, target):
         np.testing.assert_array_equal(
             got.astype(float), getattr(np, name)(x.astype(float), 1), name
         )
+
+
+def scans(x):
+    return op.cumprod(x, 1), op.cumsum(x, 1, exclusive=True), op.cumprod(x, 0), op.cumsum(x)
+
+
+@both_targets
+def test_scans(target):
+    run = Runner(byoc.compile(module(scans, (3, "n"), dtype="float64"), target))
+    for length in (1, 5, 2500):
+        x = np.random.default_rng(0).uniform(0.9, 1.1, (3, length))
+        wanted = x.cumprod(1), x.cumsum(1) - x, x.cumprod(0), x.cumsum()
+        for got, exact in zip(run(x), wanted, strict=True):
+            np.testing.assert_allclose(got, exact, 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("body", "owner", "mending"),
+    [
+        (scans, threads, ("_with_own_variables", lambda sequence: sequence)),
+        (lambda x: op.nn.adaptive_avg_pool1d(x, 3), threads.OuterLoops, ("apply", lambda *_: None)),
+    ],
+)
+def test_work_that_would_be_left_outside_a_launch_is_refused(body, owner, mending, monkeypatch):
+    mod = module(body, (2, 3, 5), dtype="float32")
+    byoc.compile(mod, "sm_90a")
+    monkeypatch.setattr(owner, *mending)
+    with pytest.raises(byoc.ByocError, match=r"no GPU schedule for (cum|adaptive)"):
+        byoc.compile(mod, "sm_90a")
+
+
+@both_targets
+def test_an_adaptive_pool_whose_windows_differ(target):
+    mod = module(lambda x: op.nn.adaptive_avg_pool2d(x, (5, 3)), ("n", 2, 8, 7), dtype="float32")
+    (x,) = random_inputs(mod, {"n": 3})
+    with gpu_schedules():
+        (got,) = Runner(byoc.compile(mod, target))(x)
+    for y, z in np.ndindex(5, 3):
+        window = x[..., y * 8 // 5 : -((y + 1) * -8 // 5), z * 7 // 3 : -((z + 1) * -7 // 3)]
+        assert_close(got[..., y, z], window.mean((2, 3)))
+
+
+@both_targets
+def test_static_sizes_of_zero(target):
+    def body(x, y):
+        joined = op.concat([op.exp(x), y], 1)
+        return (
+            op.tanh(x),
+            op.sum(x, 0),
+            op.sum(op.exp(x), 1),
+            op.max(x, 1),
+            op.nn.softmax(x),
+            joined,
+        )
+
+    mod = module(body, (3, 0), (3, 2), dtype="float32")
+    x, y = random_inputs(mod, {})
+    with gpu_schedules():
+        results = Runner(byoc.compile(mod, target))(x, y)
+    wanted = x, x.sum(0), x.sum(1), x.max(1, initial=-np.inf), x, y
+    for got, exact in zip(results, wanted, strict=True):
+        np.testing.assert_array_equal(got, exact, strict=True)
+
+
+@pytest.mark.parametrize("name", ["nonzero", "unique"])
+def test_an_operator_that_runs_in_python_is_refused_for_a_gpu(name):
+    with pytest.raises(byoc.ByocError, match=f"no GPU kernel for {name}"):
+        byoc.compile(module(lambda x: getattr(op, name)(x), (4,), dtype="float32"), "sm_90a")

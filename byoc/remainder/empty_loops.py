@@ -1,0 +1,50 @@
+"""Takes the work on tensors with a static size of zero out of a kernel.
+
+TVM's GPU schedules divide by the sizes of the loops.
+"""
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+
+def _is_zero(size: Any) -> bool:
+    return isinstance(size, ir.prim.IntImm) and size.value == 0
+
+
+def _without_steps(nest: Any) -> Any:
+    """None if the nest writes nothing; only its first values if it reduces nothing."""
+    loops, inner = [], nest
+    while isinstance(inner, tirx.For):
+        loops.append(inner)
+        inner = inner.body
+    if not isinstance(inner, s_tir.SBlockRealize) or not any(_is_zero(o.extent) for o in loops):
+        return nest
+    block = inner.block
+    kept = [at for at, axis in enumerate(block.iter_vars) if axis.iter_type == axis.DataPar]
+    axes = [block.iter_vars[at] for at in kept]
+    if block.init is None or any(_is_zero(axis.dom.extent) for axis in axes):
+        return None
+    first = s_tir.SBlock(axes, [], block.writes, block.name_hint, block.init)
+    places = [ir.Var(axis.var.name, axis.var.ty) for axis in axes]
+    nest = s_tir.SBlockRealize(places, True, first)
+    for place, axis in reversed(list(zip(places, axes, strict=True))):
+        nest = tirx.For(place, axis.dom.min, axis.dom.extent, tirx.ForKind.SERIAL, nest)
+    return nest
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def removed(kernel: Any, _mod: Any, _context: Any) -> Any:
+    if not isinstance(kernel.body, s_tir.SBlockRealize):
+        return kernel
+    root = kernel.body.block
+    nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
+    rest = [nest for nest in map(_without_steps, nests) if nest is not None]
+    if tvm_ffi.structural_equal(rest, nests):
+        return kernel
+    if not rest:
+        return kernel.with_body(tirx.Evaluate(0)).with_attr("tirx.is_scheduled", True)
+    body = rest[0] if len(rest) == 1 else tirx.SeqStmt(rest)
+    block = s_tir.SBlock([], [], [], root.name_hint, body, alloc_buffers=root.alloc_buffers)
+    return kernel.with_body(s_tir.SBlockRealize([], True, block))
