@@ -1,10 +1,11 @@
 """Runs the operator tests that the onnx package ships: python -m scripts.check_onnx [--target cpu]
 
-Each model's first input is given at the call, and the others become constants, as in an export.
+Each runs with all inputs given at the call, and again with all but the first as constants.
 A model may be refused with a reason. One that is built must give ONNX's results.
 """
 
 import argparse
+import copy
 import sys
 import tempfile
 import warnings
@@ -36,6 +37,14 @@ def _is_plain(value: Any) -> bool:
     return is_array and value.dtype.kind in "fiub" and value.dtype.isbuiltin == 1
 
 
+def _with_constants(case: Case) -> Case:
+    model = copy.deepcopy(case.model)
+    for declared, array in list(zip(model.graph.input, case.inputs, strict=True))[1:]:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, declared.name))
+    del model.graph.input[1:]
+    return Case(f"{case.name} with constants", model, case.inputs[:1], case.outputs)
+
+
 def cases(most_each: int | None) -> list[Case]:
     """Those of one operator on NumPy's own types, spread evenly over each operator's list."""
     from onnx.backend.test.case.node import collect_testcases
@@ -50,11 +59,12 @@ def cases(most_each: int | None) -> list[Case]:
             by_operator[case.model.graph.node[0].op_type].append(
                 Case(case.name, case.model, *arrays)
             )
-    return [
+    chosen = [
         case
         for found in by_operator.values()
         for case in found[:: -(-len(found) // (most_each or len(found)))]
     ]
+    return chosen + [_with_constants(case) for case in chosen if len(case.inputs) > 1]
 
 
 def _agree(got: np.ndarray, wanted: np.ndarray) -> bool:
@@ -67,10 +77,6 @@ def _agree(got: np.ndarray, wanted: np.ndarray) -> bool:
 
 
 def outcome(target: str, case: Case) -> tuple[str, str]:
-    graph = case.model.graph
-    for declared, array in list(zip(graph.input, case.inputs, strict=True))[1:]:
-        graph.initializer.append(onnx.numpy_helper.from_array(array, declared.name))
-    del graph.input[1:]
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         onnx.save(case.model, file := Path(folder, "model.onnx"))
         try:
@@ -78,7 +84,7 @@ def outcome(target: str, case: Case) -> tuple[str, str]:
         except byoc.ByocError as error:
             return "refused", first_line(error).removeprefix(f"{file}: ")
     try:
-        results = Runner(executable)(*case.inputs[:1])
+        results = Runner(executable)(*case.inputs)
     except Exception as error:
         return "failed", first_line(error)
     if len(results) == len(case.outputs) and all(map(_agree, results, case.outputs)):

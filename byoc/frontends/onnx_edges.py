@@ -8,6 +8,7 @@ from tvm import ir, relax
 from tvm.relax import op
 
 from .building import Emitter, dtype_of
+from .onnx_resize import resized
 
 Attrs = dict[str, Any]
 Stock = Callable[..., Any]
@@ -54,9 +55,16 @@ def _summed_widely(emitter: Emitter, _attrs: Attrs, stock: Stock, x: Any, *axes:
     return op.astype(stock(emitter.typed(x, _wide_type(x)), *axes), dtype_of(x))
 
 
+def _unique(emitter: Emitter, attrs: Attrs, stock: Stock, x: Any) -> Any:
+    """Without an axis, the indices that rebuild the tensor are flat."""
+    return stock(x if "axis" in attrs else emitter.emit(op.flatten(x)))
+
+
 CONVERTERS: dict[str, Callable[..., Any]] = {
     "BitShift": _shifted,
     "DynamicQuantizeLinear": _quantised,
     "MeanVarianceNormalization": _standardised,
+    "Resize": resized,
+    "Unique": _unique,
     **dict.fromkeys(("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"), _summed_widely),
 }

@@ -1,6 +1,7 @@
 """ONNX computes shapes with tensors. These converters keep them symbolic, so no shape is lost."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -172,8 +173,22 @@ def _varies(x: Any) -> bool:
     return not isinstance(x, ir.GenericConst)
 
 
+def _read_at_run_time(emitter: Emitter, target: Any, own: list[Any]) -> list[Any]:
+    """The shape that `own` and the sizes in the tensor `target` broadcast to."""
+    given = [ir.Var(f"expanded_{axis}", "int64") for axis in range(shape_of(target)[0])]
+    emitter.builder.match_cast(emitter.emit(op.tensor_to_shape(target)), relax.ShapeType(given))
+    pairs = list(itertools.zip_longest(reversed(own), reversed(given), fillvalue=1))[::-1]
+    for size, wanted in pairs:
+        if not (is_one(size) or is_one(wanted)):
+            emitter.require(tirx.any(wanted == size, wanted == 1))
+    return [wanted if is_one(size) else size for size, wanted in pairs]
+
+
 def _expand(emitter: Emitter, _attrs: Attrs, x: Any, target: Any) -> Any:
-    if (shape := _listed(target)) is None or not (isinstance(target, Symbolic) or _varies(x)):
+    if (shape := _listed(target)) is None:
+        shape = _read_at_run_time(emitter, target, shape_of(x))
+        return emitter.broadcast(x, shape)
+    if not (isinstance(target, Symbolic) or _varies(x)):
         return None
     shape = _common_shape([shape, shape_of(x)])
     return emitter.broadcast(_agreeing(emitter, x, shape), shape)
@@ -278,7 +293,7 @@ def convert(emitter: Emitter, name: str, inputs: list[Any], attrs: Attrs, stock:
             if result is not None:
                 return result if isinstance(result, Symbolic) else emitter.emit(result)
     if name in onnx_edges.CONVERTERS:
-        tensors = (as_tensor(emitter, value) for value in inputs)
+        tensors = (as_tensor(emitter, value, name == "Resize") for value in inputs)
         return onnx_edges.CONVERTERS[name](emitter, attrs, stock, *tensors)
     if name in _BROADCASTING:
         inputs = [as_tensor(emitter, value) for value in inputs]

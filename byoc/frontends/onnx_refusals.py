@@ -52,7 +52,9 @@ def check_operator(emitter: Emitter, name: str, inputs: list[Any], attrs: dict[s
             raise Unsupported(f"TVM does not follow its {attribute}")
 
     def values(position: int) -> Any:
-        data = data_of(inputs[position]) if position < len(inputs) else None
+        given = inputs[position] if position < len(inputs) else None
+        if (data := data_of(given)) is None and is_tensor(given):
+            raise Unsupported(f"its input {position} must be a constant")
         return () if data is None else data.ravel()
 
     counts_overhang = attrs.get("ceil_mode") and attrs.get("count_include_pad")
@@ -66,5 +68,7 @@ def check_operator(emitter: Emitter, name: str, inputs: list[Any], attrs: dict[s
         raise Unsupported("TVM takes floats only with fmod = 1")
     elif name == "NonMaxSuppression":
         raise Unsupported("TVM has no GPU kernel for it, and misstates the size of its result")
+    elif name == "TopK" and is_tensor(inputs[0]) and dtype_of(inputs[0]) == "uint64":
+        raise Unsupported("TVM does not sort uint64 on every target")
     elif name == "Pad" and attrs.get("mode") == b"wrap" and any(width < 0 for width in values(1)):
         raise Unsupported("TVM does not crop before it wraps")

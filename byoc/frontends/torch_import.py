@@ -15,6 +15,7 @@ import sympy
 import torch
 import tvm
 from torch import fx
+from torch._decomp import get_decompositions
 from tvm import ir, relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
@@ -177,6 +178,8 @@ def _decomposed(program: Any) -> Any:
     table = torch.export.default_decompositions()
     for name in _KEPT_WHOLE:
         table.pop(getattr(torch.ops.aten, name).default, None)
+    # An RMSNorm on a GPU becomes this operator, which the default table leaves whole.
+    table.update(get_decompositions([torch.ops.aten._fused_rms_norm]))
     try:
         with _quietly():
             program = program.run_decompositions(table)

@@ -1,5 +1,9 @@
 """`byoc.load` and the command line, on .onnx and .pt2 files."""
 
+import itertools
+import math
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -132,6 +136,7 @@ def resized(scales):
         ("a, y = LayerNormalization(x, x)", "LayerNormalization.*only its first result"),
         ("y = Mod(x, x)", "Mod.*only with fmod = 1"),
         ("y = NonMaxSuppression(x, x)", "NonMaxSuppression.*no GPU kernel"),
+        ("a = Cast<to = 9>(x)\n y = Dropout(x, x, a)", "Dropout.*input 2 must be a constant"),
         (resized("1.0, 2.0, 2.0, 1.0"), "Resize.*first two axes"),
         (resized("1.0, 1.0, 1.0, 0.6"), "Resize.*0.6 does not give a whole number"),
     ],
@@ -194,6 +199,58 @@ def test_an_old_opset_and_windows_that_are_padded_by_name(tmp_path, target):
     run = Runner(byoc.compile(byoc.load(file, {"x": (1, 6)}), target))
     got = [y.ravel().tolist() for y in run(np.arange(6, dtype="float32")[None])]
     assert got == [[1, 1, 2, 2, 3, 3, 4, 4, 5, 5], [1, 3, 5], [1, 3]]
+
+
+@both_targets
+def test_a_resized_pixel_halfway_between_two(tmp_path, target):
+    places = {
+        "half_pixel": lambda at, new: Fraction(2 * at + 1, 2 * new) * 6 - Fraction(1, 2),
+        "align_corners": lambda at, new: Fraction(5 * at, max(new - 1, 1)),
+        "asymmetric": lambda at, new: Fraction(6 * at, new),
+    }
+    places["pytorch_half_pixel"] = lambda at, new: places["half_pixel"](at, new) * (new > 1)
+    cases = list(itertools.product(places, ("floor", "ceil"), (1, 11, 21, 28)))
+    body = """
+        axes = Constant<value_ints = [1, 2]>()
+        ones = Constant<value_ints = [1, 1]>()
+        image = Unsqueeze(x, axes)
+        rows = Shape<end = 1>(x)
+    """
+    for number, (mode, side, new) in enumerate(cases):
+        body += f"""
+            width{number} = Constant<value_ints = [{new}]>()
+            sizes{number} = Concat<axis = 0>(rows, ones, width{number})
+            y{number} = Resize<
+                coordinate_transformation_mode = "{mode}", nearest_mode = "round_prefer_{side}"
+            >(image, , , sizes{number})
+        """
+    outputs = ", ".join(f"float[] y{number}" for number in range(len(cases)))
+    file = onnx_file(tmp_path, body, outputs)
+    results = Runner(byoc.compile(byoc.load(file), target))(np.arange(6, dtype="float32")[None])
+    half = Fraction(1, 2)
+    for (mode, side, new), got in zip(cases, results, strict=True):
+        exact = [places[mode](at, new) for at in range(new)]
+        wanted = [math.ceil(p - half) if side == "floor" else math.floor(p + half) for p in exact]
+        assert got.ravel().tolist() == np.clip(wanted, 0, 5).tolist(), (mode, side, new)
+
+
+@both_targets
+def test_an_expansion_to_sizes_that_are_computed(tmp_path, target):
+    body = """
+        first = Constant<value_ints = [0]>()
+        three = Constant<value_ints = [3]>()
+        second = Constant<value_ints = [1]>()
+        part = Slice(x, first, three, second)
+        row = Squeeze(part, first)
+        sizes = Cast<to = 7>(row)
+        y = Expand(x, sizes)
+    """
+    run = Runner(byoc.compile(byoc.load(onnx_file(tmp_path, body), {"x": (1, 6)}), target))
+    for sizes in ((2, 4, 1), (1, 1, 6)):
+        x = np.array([[*sizes, 7, 8, 9]], "float32")
+        np.testing.assert_array_equal(run(x)[0], x * np.ones(sizes, "float32"), strict=True)
+    with pytest.raises(RuntimeError, match="expanded_2"):
+        run(np.full((1, 6), 2, "float32"))
 
 
 def test_arithmetic_on_onnx_shapes(tmp_path):
