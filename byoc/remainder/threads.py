@@ -3,6 +3,7 @@
 TVM runs whatever is left outside on the host, with the GPU's pointers, and says nothing.
 """
 
+from itertools import takewhile
 from typing import Any
 
 import tvm_ffi
@@ -23,9 +24,10 @@ class OuterLoops(dlight.ScheduleRule):
         schedule = s_tir.Schedule(func)
         for block in schedule.get_child_blocks(dlight.analysis.get_root_block(schedule)):
             axes, loops = schedule.get(block).iter_vars, schedule.get_loops(block)
-            if not loops or any(axis.iter_type != axis.DataPar for axis in axes):
+            outer = len(list(takewhile(lambda axis: axis.iter_type == axis.DataPar, axes)))
+            if not outer or len(loops) != len(axes):
                 return None
-            grid, threads = schedule.split(schedule.fuse(*loops), [None, _THREADS])
+            grid, threads = schedule.split(schedule.fuse(*loops[:outer]), [None, _THREADS])
             schedule.bind(grid, "blockIdx.x")
             schedule.bind(threads, "threadIdx.x")
         return schedule

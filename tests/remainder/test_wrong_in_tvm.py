@@ -199,13 +199,21 @@ def test_work_that_would_be_left_outside_a_launch_is_refused(body, owner, mendin
 
 
 @both_targets
-def test_an_adaptive_pool_whose_windows_differ(target):
-    mod = module(lambda x: op.nn.adaptive_avg_pool2d(x, (5, 3)), ("n", 2, 8, 7), dtype="float32")
-    (x,) = random_inputs(mod, {"n": 3})
+@pytest.mark.parametrize(("rows", "columns"), [(5, 3), (4, 3), (5, 1), (9, 16)])
+@pytest.mark.parametrize("width", [7, "w"])
+def test_an_adaptive_pool_whose_windows_differ(rows, columns, width, target):
+    def body(x):
+        return op.nn.adaptive_avg_pool2d(x, (rows, columns))
+
+    def span(at, size, count):
+        return slice(at * size // count, -((at + 1) * -size // count))
+
+    mod = module(body, ("n", 2, 8, width), dtype="float32")
+    (x,) = random_inputs(mod, {"n": 3, "w": 7})
     with gpu_schedules():
         (got,) = Runner(byoc.compile(mod, target))(x)
-    for y, z in np.ndindex(5, 3):
-        window = x[..., y * 8 // 5 : -((y + 1) * -8 // 5), z * 7 // 3 : -((z + 1) * -7 // 3)]
+    for y, z in np.ndindex(rows, columns):
+        window = x[..., span(y, 8, rows), span(z, 7, columns)]
         assert_close(got[..., y, z], window.mean((2, 3)))
 
 
