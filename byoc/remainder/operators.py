@@ -18,14 +18,15 @@ _COPIES = {*RESHAPES, "permute_dims", "split", "strided_slice", "broadcast_to", 
 _PRODUCTS = """matmul nn.conv1d nn.conv2d nn.conv3d nn.conv1d_transpose nn.conv2d_transpose
     nn.conv3d_transpose"""
 _COMPARISONS = "less less_equal greater greater_equal"
-# TVM sums these in the operands' type, and CUDA has few 16-bit forms of the functions.
+# TVM sums these in the operands' type, CUDA has few 16-bit forms of the functions, and the CPU's
+# sorts write past a bf16 tensor.
 _WIDENED = """sum mean prod variance std einsum nn.softmax nn.log_softmax
     nn.avg_pool1d nn.avg_pool2d nn.avg_pool3d nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d
     nn.adaptive_avg_pool3d nn.batch_norm nn.group_norm
     nn.instance_norm nn.gelu nn.gelu_tanh nn.silu nn.selu
     nn.softplus sigmoid exp log sqrt rsqrt power erf sin cos tan tanh sinh cosh asin acos atan
     asinh acosh atanh atan2 floor ceil round trunc abs isnan isinf isfinite mod floor_mod
-    image.resize2d"""
+    image.resize2d sort argsort topk median"""
 
 
 def _wide(node: Node) -> Any:

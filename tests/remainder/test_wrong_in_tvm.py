@@ -243,3 +243,17 @@ def test_static_sizes_of_zero(target):
 def test_an_operator_that_runs_in_python_is_refused_for_a_gpu(name):
     with pytest.raises(byoc.ByocError, match=f"no GPU kernel for {name}"):
         byoc.compile(module(lambda x: getattr(op, name)(x), (4,), dtype="float32"), "sm_90a")
+
+
+@both_targets
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sorts_of_16_bit_numbers(dtype, target):
+    def body(x):
+        largest = let(op.topk(x, 3))
+        return op.sort(x), op.argsort(x), largest[0], largest[1]
+
+    x = np.random.default_rng(0).permuted(np.tile(np.arange(-60, 60), (3, 1)), axis=1)
+    results = Runner(byoc.compile(module(body, x.shape, dtype=dtype), target))(x.astype(dtype))
+    wanted = np.sort(x), x.argsort(), -np.sort(-x)[:, :3], (-x).argsort()[:, :3]
+    for got, exact in zip(results, wanted, strict=True):
+        np.testing.assert_array_equal(got.astype(int), exact)
