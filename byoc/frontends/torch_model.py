@@ -1,6 +1,7 @@
 """`byoc.from_torch`: a built model that runs on PyTorch's tensors, memory and stream."""
 
 import functools
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -30,7 +31,11 @@ _call = threading.local()
 def _shared(tensor: Any) -> Any:
     """The tensor for TVM. Only one that is strided or misaligned is copied."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
-    if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT:
+    if not tensor.numel():
+        # PyTorch calls any strides of an empty tensor contiguous, and TVM only these.
+        strides = [math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.ndim)]
+        tensor = tensor.new_empty_strided(tensor.shape, strides)
+    elif not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     return tvm_ffi.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))
 

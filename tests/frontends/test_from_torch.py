@@ -199,3 +199,19 @@ def test_channels_last_tensors_are_read_in_place(device):
         network[0].weight.data.mul_(2)  # only sharing can show this
     for given in (x, x[:1], x.contiguous(), x.flip(2)):
         assert_same(built(given).cpu(), model(given.cpu().double()).float())
+
+
+@both_devices
+def test_an_input_that_is_empty_along_an_inner_axis(device):
+    class Append(torch.nn.Module):
+        def forward(self, past, new):
+            return torch.cat([past, new], 1), past.sum(1), past + 1
+
+    past, new = torch.randn(2, 3, 4, 2, device=device)
+    empty, open_length = torch.zeros(3, 0, 2, device=device), ({1: torch.export.Dim("n")}, None)
+    for built in (
+        byoc.from_torch(Append(), (past, new), dynamic_shapes=open_length),
+        byoc.from_torch(Append(), (empty, new)),
+    ):
+        for given in (empty, past[:, :0]):
+            assert_same(built(given, new), Append()(given, new))
