@@ -18,7 +18,7 @@ from . import empty_constants
 from .codegen import gpu, toolchain
 from .codegen.errors import ByocError
 from .frontends.failures import first_line
-from .remainder import cuda_source, launches, pipeline
+from .remainder import cuda_source, launches, nans, pipeline
 
 _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 _TVM_ERRORS = (RuntimeError, ValueError, TypeError, AssertionError)
@@ -59,7 +59,7 @@ def _native_helper() -> Any:
 
 def _with_machine_code(module: Any, arch: str) -> Any:
     if module.kind == "cuda":
-        source = cuda_source.mended(module.inspect_source())
+        source = nans.kept_in_cuda(cuda_source.mended(module.inspect_source()))
         source = cuda_source.with_waits(source) if arch == gpu.HOPPER else source
         fatbin = toolchain.device_job(source, arch, flags=["-w"]).run()
         return _native_helper()["with_fatbin"](module, fatbin.read_bytes())
@@ -96,7 +96,7 @@ def _executable(mod: tvm.IRModule, target: Any, allocator: str | None, passes: s
 def build(mod: tvm.IRModule, arch: str, allocator: str | None = None) -> Any:
     """`arch` may be `cpu`. `allocator` names a packed function to take the place of TVM's pool."""
     if arch == "cpu":
-        return _executable(mod, tvm.target.Target("llvm"), allocator, "default")
+        return _executable(mod, tvm.target.Target("llvm"), allocator, nans.CPU_PIPELINE)
     passes = launches.OVERLAPPING_PIPELINE if arch == gpu.HOPPER else launches.PLAIN_PIPELINE
     with _kernels_as_source(), _with_option("tirx.use_async_copy", True):
         executable = _executable(mod, cuda_target(arch), allocator, passes)

@@ -1,6 +1,5 @@
 """Respells the operators that TVM would compute in too few bits, wrongly, or not at all."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..codegen.errors import ByocError
 from ..patterns.graph import Graph, Node
 from ..patterns.views import RESHAPES
 from ..rewrites.bodies import reference, retyped, rewrite_bodies, with_values
+from . import extremes
 
 _NARROW = ("float16", "bfloat16", *FP8)
 _COPIES = {*RESHAPES, "permute_dims", "split", "strided_slice", "broadcast_to", "concat", "flip"}
@@ -74,30 +74,6 @@ def _equality(node: Node) -> Any:
     a, b = map(_wide, node.args)
     differs = op.logical_or(op.not_equal(a, b), op.logical_or(op.isnan(a), op.isnan(b)))
     return differs if node.op == "not_equal" else op.logical_not(differs)
-
-
-def _extreme(node: Node) -> Any:
-    """TVM's start from the last finite number and the index -1, and may drop a NaN."""
-    (x,), gives_index = node.args, node.op.startswith("arg")
-
-    def reduced(values: Any) -> Any:
-        return ir.Call(node.value.op, [values], node.attrs)
-
-    if x.dtype in (*_NARROW, "float32"):
-        # fp64 has finite numbers to stand for the infinities, and beyond those for NaN.
-        wide = op.astype(_wide(x), "float64")
-        marker = relax.const(1e300 if node.op.endswith("max") else -1e300, "float64")
-        found = reduced(op.where(op.isnan(wide), marker, op.clip(wide, -1e200, 1e200)))
-        if gives_index:
-            return found
-        nan = relax.const(math.nan, "float32")
-        return op.astype(
-            op.where(op.equal(found, marker), nan, op.astype(found, "float32")), x.dtype
-        )
-    found = reduced(op.astype(reference(x), "uint8") if x.dtype == "bool" else reference(x))
-    if gives_index:
-        return op.maximum(found, relax.const(0, node.dtype))
-    return op.astype(found, "bool") if x.dtype == "bool" else None
 
 
 def _scan(node: Node) -> Any:
@@ -178,7 +154,7 @@ _RESPELLINGS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("cumsum", "cumprod"), _scan),
     **dict.fromkeys(("nn.layer_norm", "nn.rms_norm"), _norm),
     **dict.fromkeys(("equal", "not_equal"), _equality),
-    **dict.fromkeys(("max", "min", "argmax", "argmin"), _extreme),
+    **dict.fromkeys(extremes.OPERATORS, extremes.respelled),
     "shape_to_tensor": _shape_as_tensor,
 }
 

@@ -17,6 +17,7 @@ from tests.support.graphs import let, module
 from tests.support.reference import assert_close, random_inputs
 from tests.support.unthreaded import gpu_schedules
 
+FLOATS = "float16", "bfloat16", "float32", "float64"
 each_fp8 = pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 
 
@@ -148,7 +149,7 @@ def test_the_schedules_for_the_gpu_keep_the_values(seed):
 
 
 @both_targets
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "uint8", "int32", "bool"])
+@pytest.mark.parametrize("dtype", [*FLOATS, "uint8", "int32", "bool"])
 def test_extremes_at_the_ends_of_the_range(dtype, target):
     if "float" in dtype:
         ends = [
@@ -257,3 +258,21 @@ def test_sorts_of_16_bit_numbers(dtype, target):
     wanted = np.sort(x), x.argsort(), -np.sort(-x)[:, :3], (-x).argsort()[:, :3]
     for got, exact in zip(results, wanted, strict=True):
         np.testing.assert_array_equal(got.astype(int), exact)
+
+
+@both_targets
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_minima_and_maxima_keep_a_nan(dtype, target):
+    def body(x, y):
+        pools = (op.nn.max_pool2d(x, side, side) for side in (2, 8))
+        return op.nn.relu(x), op.clip(x, -1, 2), op.maximum(x, y), op.minimum(x, y), *pools
+
+    values = [np.nan, -np.inf, np.inf, *range(-30, 30)]
+    x, y = np.random.default_rng(0).choice(values, (2, 1, 3, 16, 16))
+    mod = module(body, x.shape, y.shape, dtype=dtype)
+    results = Runner(byoc.compile(mod, target))(x.astype(dtype), y.astype(dtype))
+    pools = (x.reshape(1, 3, 16 // side, side, -1, side).max((3, 5)) for side in (2, 8))
+    wanted = np.maximum(x, 0), x.clip(-1, 2), np.maximum(x, y), np.minimum(x, y), *pools
+    for got, exact in zip(results, wanted, strict=True):
+        assert np.isnan(exact).any() and not np.isnan(exact).all()
+        np.testing.assert_array_equal(got.astype(float), exact)
