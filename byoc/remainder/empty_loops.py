@@ -1,7 +1,4 @@
-"""Takes the work on tensors with a static size of zero out of a kernel.
-
-TVM's GPU schedules divide by the sizes of the loops.
-"""
+"""Takes the work on empty tensors out of a kernel."""
 
 from typing import Any
 
@@ -36,6 +33,7 @@ def _without_steps(nest: Any) -> Any:
 
 @tirx.transform.prim_func_pass(opt_level=0)
 def removed(kernel: Any, _mod: Any, _context: Any) -> Any:
+    """Those with a static size of zero, since TVM's GPU schedules divide by it."""
     if not isinstance(kernel.body, s_tir.SBlockRealize):
         return kernel
     root = kernel.body.block
@@ -47,4 +45,16 @@ def removed(kernel: Any, _mod: Any, _context: Any) -> Any:
         return kernel.with_body(tirx.Evaluate(0)).with_attr("tirx.is_scheduled", True)
     body = rest[0] if len(rest) == 1 else tirx.SeqStmt(rest)
     block = s_tir.SBlock([], [], [], root.name_hint, body, alloc_buffers=root.alloc_buffers)
+    return kernel.with_body(s_tir.SBlockRealize([], True, block))
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def skipped_in_scans(kernel: Any, _mod: Any, _context: Any) -> Any:
+    """On the CPU, TVM writes the first element of each row, even of an empty one."""
+    root = kernel.body.block if isinstance(kernel.body, s_tir.SBlockRealize) else None
+    if root is None or root.name_hint not in ("cumsum_generic", "cumprod_generic"):
+        return kernel
+    sizes = (size for param in kernel.params if not ir.is_prim_var(param) for size in param.shape)
+    body = tirx.IfThenElse(tirx.all(True, *(size > 0 for size in sizes)), root.body, None)
+    block = s_tir.SBlock([], root.reads, root.writes, root.name_hint, body)
     return kernel.with_body(s_tir.SBlockRealize([], True, block))

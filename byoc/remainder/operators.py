@@ -17,6 +17,7 @@ _NARROW = ("float16", "bfloat16", *FP8)
 _COPIES = {*RESHAPES, "permute_dims", "split", "strided_slice", "broadcast_to", "concat", "flip"}
 _PRODUCTS = """matmul nn.conv1d nn.conv2d nn.conv3d nn.conv1d_transpose nn.conv2d_transpose
     nn.conv3d_transpose"""
+_SORTS = ("sort", "argsort", "topk", "bucketize")
 _COMPARISONS = "less less_equal greater greater_equal"
 # TVM sums these in the operands' type, CUDA has few 16-bit forms of the functions, and the CPU's
 # sorts write past a bf16 tensor.
@@ -46,11 +47,27 @@ def _widened(node: Node) -> Any:
     return op.astype(call, node.dtype) if node.dtype in _NARROW else call
 
 
-def _computes_in_fp8(node: Node) -> bool:
+def _computes(node: Node) -> bool:
     if node.op in _COPIES or node.op.startswith(("astype", "call", "ccl.", "memory.")):
         return False
-    is_kernel = isinstance(node.value, ir.Call) and node.value.op.has_attr("FLegalize")
-    return is_kernel and any(tensor.dtype in FP8 for tensor in (node, *node.leaves()))
+    is_call = isinstance(node.value, ir.Call) and isinstance(node.value.op, ir.Op)
+    return node.op in _SORTS or (is_call and node.value.op.has_attr("FLegalize"))
+
+
+def _has_no_elements(ty: Any) -> bool:
+    if not (isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr)):
+        return False
+    return any(isinstance(size, tirx.IntImm) and size.value == 0 for size in ty.shape.values)
+
+
+def _empty(node: Node) -> Any:
+    """TVM divides by a static size of zero, or refuses it, in scans, sorts and gathers."""
+    is_tuple = isinstance(node.ty, relax.TupleType)
+    types = node.ty.fields if is_tuple else [node.ty]
+    if not all(map(_has_no_elements, types)):
+        return None
+    tensors = [op.astype(op.zeros(ty.shape, "float32"), str(ty.dtype)) for ty in types]
+    return ir.Tuple(tensors) if is_tuple else tensors[0]
 
 
 def _summed_in_fp32(node: Node) -> Any:
@@ -169,12 +186,18 @@ def refuse_host_operators(mod: IRModule) -> IRModule:
     return rewrite_bodies(mod, in_body)
 
 
+def _respelled(node: Node) -> Any:
+    if _computes(node):
+        if (empty := _empty(node)) is not None:
+            return empty
+        if any(tensor.dtype in FP8 for tensor in (node, *node.leaves())):
+            return _widened(node)
+    return _RESPELLINGS[node.op](node) if node.op in _RESPELLINGS else None
+
+
 def respell(mod: IRModule) -> IRModule:
     def in_body(graph: Graph) -> Any:
-        values = {n: _widened(n) for n in filter(_computes_in_fp8, graph.nodes)}
-        for node in graph.nodes:
-            if node.op in _RESPELLINGS and node not in values:
-                values[node] = _RESPELLINGS[node.op](node)
+        values = {node: _respelled(node) for node in graph.nodes}
         return with_values(graph, {n: value for n, value in values.items() if value is not None})
 
     return rewrite_bodies(mod, in_body)

@@ -63,7 +63,8 @@ class _FirstThatWorks(dlight.ScheduleRule):
 
 def _schedules(target: Any) -> list[Any]:
     if target.kind.name != "cuda":
-        return [dlight.ApplyDefaultSchedule(_FirstThatWorks(_InitialisedAhead()))]
+        rule = _FirstThatWorks(_InitialisedAhead())
+        return [empty_loops.skipped_in_scans, dlight.ApplyDefaultSchedule(rule)]
     gpu = dlight.gpu
     stock = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()
     rules = _FirstThatWorks(Elementwise(), PipelinedMatmul(), _Windows(), *stock)

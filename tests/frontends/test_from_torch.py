@@ -205,10 +205,10 @@ def test_channels_last_tensors_are_read_in_place(device):
 def test_an_input_that_is_empty_along_an_inner_axis(device):
     class Append(torch.nn.Module):
         def forward(self, past, new):
-            return torch.cat([past, new], 1), past.sum(1), past + 1
+            return torch.cat([past, new], 1), past.sum(1), past.cumsum(1)
 
-    past, new = torch.randn(2, 3, 4, 2, device=device)
-    empty, open_length = torch.zeros(3, 0, 2, device=device), ({1: torch.export.Dim("n")}, None)
+    past, new = torch.randn(2, 3, 4, device=device)
+    empty, open_length = torch.zeros(3, 0, device=device), ({1: torch.export.Dim("n")}, None)
     for built in (
         byoc.from_torch(Append(), (past, new), dynamic_shapes=open_length),
         byoc.from_torch(Append(), (empty, new)),

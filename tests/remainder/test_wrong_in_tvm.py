@@ -276,3 +276,15 @@ def test_minima_and_maxima_keep_a_nan(dtype, target):
     for got, exact in zip(results, wanted, strict=True):
         assert np.isnan(exact).any() and not np.isnan(exact).all()
         np.testing.assert_array_equal(got.astype(float), exact)
+
+
+@both_targets
+@pytest.mark.parametrize("length", [0, "n"])
+def test_scans_and_sorts_of_nothing(length, target):
+    def body(x):
+        scans = (scan(x, axis) for scan in (op.cumsum, op.cumprod) for axis in (0, 1))
+        return *scans, op.sort(x), op.argsort(x, 0)
+
+    x = np.zeros((3, 0), "float32")
+    mod = module(body, (len(x), length), dtype="float32")
+    assert [got.shape for got in Runner(byoc.compile(mod, target))(x)] == [x.shape] * 6
