@@ -116,7 +116,7 @@ def _power(site: Site, a: Any, b: Any) -> Any:
         return _arithmetic(site, op.power, a, b)
     if isinstance(b, int) and 0 < b <= 64:
         return _pointwise(site, lambda x: functools.reduce(op.multiply, [x] * b), [a], site.dtype)
-    return _pointwise(site, lambda x, y: op.round(op.power(x, y)), (a, b), "float64")
+    return _pointwise(site, op.power, (a, b), site.dtype)
 
 
 @_converts("bitwise_and.Tensor bitwise_and.Scalar logical_and.default")
@@ -159,7 +159,7 @@ for _name, _ours in {
     _converts(f"{_name}.Tensor {_name}.Scalar")(functools.partial(_compare, _ours))
 # TVM's importer does not promote the operands of these.
 _PROMOTING = """maximum minimum exp log sqrt rsqrt sin cos tan tanh sinh cosh asin acos atan erf
-    asinh acosh atanh sigmoid"""
+    asinh acosh atanh atan2 sigmoid"""
 for _name in _PROMOTING.split():
     CONVERTERS[f"{_name}.default"] = functools.partial(_promoting, getattr(op, _name))
 

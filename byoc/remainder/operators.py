@@ -25,7 +25,7 @@ _WIDENED = """sum mean prod variance std einsum nn.softmax nn.log_softmax
     nn.avg_pool1d nn.avg_pool2d nn.avg_pool3d nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d
     nn.adaptive_avg_pool3d nn.batch_norm nn.group_norm
     nn.instance_norm nn.gelu nn.gelu_tanh nn.silu nn.selu
-    nn.softplus sigmoid exp log sqrt rsqrt power erf sin cos tan tanh sinh cosh asin acos atan
+    nn.softplus sigmoid exp log sqrt rsqrt erf sin cos tan tanh sinh cosh asin acos atan
     asinh acosh atanh atan2 floor ceil round trunc abs isnan isinf isfinite mod floor_mod
     image.resize2d sort argsort topk median"""
 
@@ -91,6 +91,23 @@ def _equality(node: Node) -> Any:
     a, b = map(_wide, node.args)
     differs = op.logical_or(op.not_equal(a, b), op.logical_or(op.isnan(a), op.isnan(b)))
     return differs if node.op == "not_equal" else op.logical_not(differs)
+
+
+def _power(node: Node) -> Any:
+    """TVM has none of integers, and fp64 would round a large one."""
+    if "int" not in str(node.dtype):
+        return _widened(node)
+    zero, one, two, largest = (relax.const(number, node.dtype) for number in (0, 1, 2, 63))
+    base, given = map(reference, node.args)
+    # Outside these exponents, a result that is neither zero nor too large depends on parity alone.
+    outside = op.logical_or(given < zero, given > largest)
+    exponent = op.where(outside, op.bitwise_and(given, one) + two, given)
+    result, square = one, base
+    for bit in range(6):
+        is_set = op.bitwise_and(exponent, relax.const(1 << bit, node.dtype)) > zero
+        result, square = result * op.where(is_set, square, one), square * square
+    is_fraction = op.logical_and(given < zero, op.not_equal(op.abs(base), one))
+    return op.where(is_fraction, zero, result)
 
 
 def _scan(node: Node) -> Any:
@@ -172,6 +189,7 @@ _RESPELLINGS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("nn.layer_norm", "nn.rms_norm"), _norm),
     **dict.fromkeys(("equal", "not_equal"), _equality),
     **dict.fromkeys(extremes.OPERATORS, extremes.respelled),
+    "power": _power,
     "shape_to_tensor": _shape_as_tensor,
 }
 

@@ -51,6 +51,8 @@ def elementwise(x, i):
         "integer against float": i > 1.5,
         "from a number": 2 - x,
         "powers": i**2 + 2**x,
+        "powers of integers": (i % 19 - 9) ** (2 * i.flip(0) - 1),
+        "angle of integers": torch.atan2(i, i.flip(0)),
         "root of an integer": i.abs().sqrt(),
         "whole logarithms": (2 ** (i + 9)).log2().floor() + (10 ** (i % 7)).log10().floor(),
         "logic": ((x > 0) & ~(i > 0)) | ((i == 1) ^ (x < -1)),

@@ -288,3 +288,13 @@ def test_scans_and_sorts_of_nothing(length, target):
     x = np.zeros((3, 0), "float32")
     mod = module(body, (len(x), length), dtype="float32")
     assert [got.shape for got in Runner(byoc.compile(mod, target))(x)] == [x.shape] * 6
+
+
+@both_targets
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+def test_every_power_of_integers_that_fits(dtype, target):
+    every_pair = ((x, y) for x in range(-11, 12) for y in range(-70, 70) if x or y >= 0)
+    pairs = [(x, y) for x, y in every_pair if abs(x**y) <= np.iinfo(dtype).max]
+    x, y = np.array(pairs, dtype).T.copy()
+    (got,) = Runner(byoc.compile(module(op.power, x.shape, y.shape, dtype=dtype), target))(x, y)
+    assert got.tolist() == [int(x**y) for x, y in pairs]
