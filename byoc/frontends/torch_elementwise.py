@@ -45,7 +45,7 @@ def _arithmetic(site: Site, build: Converter, *operands: Any, scales: bool = Fal
 
 def _sum_of(site: Site, build: Converter, a: Any, b: Any, alpha: Any = 1) -> Any:
     if site.dtype == "bool":
-        return _pointwise(site, op.logical_or, (a, b), "bool")
+        return _pointwise(site, op.logical_or, (a, b if alpha else False), "bool")
     if not is_one(alpha):
         return _pointwise(site, lambda x, y, z: build(x, y * z), (a, b, alpha), site.wide_dtype)
     if isinstance(b, int) and b == 0 and "float" not in site.dtype:

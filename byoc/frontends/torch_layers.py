@@ -40,6 +40,15 @@ for _names, _build in {
     _converts(_names)(functools.partial(_reduce, _build))
 
 
+@_converts("max.dim min.dim")
+def _extreme_and_index(site: Site, x: Any, dim: int, keepdim: bool = False) -> Any:
+    if not x.ty.ndim:
+        return site.emit(relax.Tuple([x, relax.const(0, "int64")]))
+    name = site.node.target.__name__.removesuffix(".dim")
+    both = (getattr(op, kind)(x, dim, keepdim) for kind in (name, f"arg{name}"))
+    return site.emit(relax.Tuple(list(both)))
+
+
 @_converts("var.correction")
 def _variance(
     site: Site, x: Any, dim: Any = None, correction: Any = 1, keepdim: bool = False

@@ -14,20 +14,20 @@ from ..rewrites.bodies import reference, retyped, rewrite_bodies, with_values
 from . import extremes
 
 _NARROW = ("float16", "bfloat16", *FP8)
+_NARROW_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "uint32")
 _COPIES = {*RESHAPES, "permute_dims", "split", "strided_slice", "broadcast_to", "concat", "flip"}
 _PRODUCTS = """matmul nn.conv1d nn.conv2d nn.conv3d nn.conv1d_transpose nn.conv2d_transpose
     nn.conv3d_transpose"""
-_SORTS = ("sort", "argsort", "topk", "bucketize")
+_SORTS = ("sort", "argsort", "topk")
 _COMPARISONS = "less less_equal greater greater_equal"
-# TVM sums these in the operands' type, CUDA has few 16-bit forms of the functions, and the CPU's
-# sorts write past a bf16 tensor.
+# TVM sums these in the operands' type, and CUDA has few 16-bit forms of the functions.
 _WIDENED = """sum mean prod variance std einsum nn.softmax nn.log_softmax
     nn.avg_pool1d nn.avg_pool2d nn.avg_pool3d nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d
     nn.adaptive_avg_pool3d nn.batch_norm nn.group_norm
     nn.instance_norm nn.gelu nn.gelu_tanh nn.silu nn.selu
     nn.softplus sigmoid exp log sqrt rsqrt erf sin cos tan tanh sinh cosh asin acos atan
     asinh acosh atanh atan2 floor ceil round trunc abs isnan isinf isfinite mod floor_mod
-    image.resize2d sort argsort topk median"""
+    image.resize2d median"""
 
 
 def _wide(node: Node) -> Any:
@@ -36,22 +36,25 @@ def _wide(node: Node) -> Any:
     return op.astype(reference(node), "float32") if node.dtype in _NARROW else reference(node)
 
 
+def _cast_back(call: Any, node: Node) -> Any:
+    if isinstance(node.ty, relax.TupleType):
+        fields = enumerate(node.ty.fields)
+        return ir.Tuple([op.astype(ir.TupleGetItem(call, at), str(ty.dtype)) for at, ty in fields])
+    return op.astype(call, node.dtype) if node.dtype in (*_NARROW, *_NARROW_INTEGERS) else call
+
+
 def _widened(node: Node) -> Any:
     if not any(tensor.dtype in _NARROW for tensor in (node, *node.leaves())):
         return None
     attrs = retyped(node.attrs, _NARROW, "float32")
-    call = ir.Call(node.value.op, [_wide(arg) for arg in node.args], attrs)
-    if isinstance(node.ty, relax.TupleType):
-        fields = enumerate(node.ty.fields)
-        return ir.Tuple([op.astype(ir.TupleGetItem(call, at), str(ty.dtype)) for at, ty in fields])
-    return op.astype(call, node.dtype) if node.dtype in _NARROW else call
+    return _cast_back(ir.Call(node.value.op, [_wide(arg) for arg in node.args], attrs), node)
 
 
 def _computes(node: Node) -> bool:
     if node.op in _COPIES or node.op.startswith(("astype", "call", "ccl.", "memory.")):
         return False
     is_call = isinstance(node.value, ir.Call) and isinstance(node.value.op, ir.Op)
-    return node.op in _SORTS or (is_call and node.value.op.has_attr("FLegalize"))
+    return node.op in (*_SORTS, "bucketize") or (is_call and node.value.op.has_attr("FLegalize"))
 
 
 def _has_no_elements(ty: Any) -> bool:
@@ -91,6 +94,20 @@ def _equality(node: Node) -> Any:
     a, b = map(_wide, node.args)
     differs = op.logical_or(op.not_equal(a, b), op.logical_or(op.isnan(a), op.isnan(b)))
     return differs if node.op == "not_equal" else op.logical_not(differs)
+
+
+def _sort(node: Node) -> Any:
+    """The CPU's take only a few types, and write past a bf16 tensor."""
+    (x,) = node.args
+    if x.dtype not in _NARROW_INTEGERS:
+        return _widened(node)
+    call = ir.Call(node.value.op, [op.astype(reference(x), "int64")], node.attrs)
+    return _cast_back(call, node)
+
+
+def _minimum_or_maximum(node: Node) -> Any:
+    logical = op.logical_or if node.op == "maximum" else op.logical_and
+    return logical(*map(reference, node.args)) if node.dtype == "bool" else None
 
 
 def _power(node: Node) -> Any:
@@ -189,6 +206,8 @@ _RESPELLINGS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("nn.layer_norm", "nn.rms_norm"), _norm),
     **dict.fromkeys(("equal", "not_equal"), _equality),
     **dict.fromkeys(extremes.OPERATORS, extremes.respelled),
+    **dict.fromkeys(_SORTS, _sort),
+    **dict.fromkeys(("minimum", "maximum"), _minimum_or_maximum),
     "power": _power,
     "shape_to_tensor": _shape_as_tensor,
 }

@@ -247,8 +247,8 @@ def test_an_operator_that_runs_in_python_is_refused_for_a_gpu(name):
 
 
 @both_targets
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_sorts_of_16_bit_numbers(dtype, target):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "int16"])
+def test_sorts_of_narrow_numbers(dtype, target):
     def body(x):
         largest = let(op.topk(x, 3))
         return op.sort(x), op.argsort(x), largest[0], largest[1]
