@@ -15,7 +15,6 @@ import sympy
 import torch
 import tvm
 from torch import fx
-from torch._decomp import get_decompositions
 from tvm import ir, relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
@@ -28,7 +27,7 @@ from .torch_operators import CONVERTERS, REFUSED
 from .torch_sizes import Sizes, assumptions, expression
 from .torch_values import Site, constant, dtype_name
 
-_KEPT_WHOLE = ("linear", "matmul", "scaled_dot_product_attention", "silu")
+_KEPT_WHOLE = ("linear", "matmul", "rms_norm", "scaled_dot_product_attention", "silu")
 _SYMBOLIC_SCALARS = (torch.SymInt, torch.SymBool, torch.SymFloat)
 _LARGEST_FOLDED = 1 << 26  # elements
 
@@ -178,8 +177,6 @@ def _decomposed(program: Any) -> Any:
     table = torch.export.default_decompositions()
     for name in _KEPT_WHOLE:
         table.pop(getattr(torch.ops.aten, name).default, None)
-    # An RMSNorm on a GPU becomes this operator, which the default table leaves whole.
-    table.update(get_decompositions([torch.ops.aten._fused_rms_norm]))
     try:
         with _quietly():
             program = program.run_decompositions(table)

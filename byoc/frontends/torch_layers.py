@@ -149,6 +149,20 @@ def _layer_norm(site: Site, x: Any, shape: list[int], weight: Any, bias: Any, ep
     return _only_first(site, op.nn.layer_norm(x, *_affine(site, shape, weight, bias), axes, eps))
 
 
+@_converts("rms_norm.default")
+def _rms_norm(site: Site, x: Any, shape: list[int], weight: Any = None, eps: Any = None) -> Any:
+    if eps is None:
+        eps = torch.finfo(getattr(torch, site.wide_dtype)).eps
+    scale, _ = _affine(site, shape, weight, None)
+    return op.nn.rms_norm(x, scale, list(range(-len(shape), 0)), eps)
+
+
+@_converts("_fused_rms_norm.default")
+def _fused_rms_norm(site: Site, *args: Any) -> Any:
+    """What an RMSNorm has become in a program that was decomposed for a GPU."""
+    return _only_first(site, _rms_norm(site, *args))
+
+
 @_converts("_native_batch_norm_legit_no_training.default")
 def _batch_norm(
     site: Site, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _momentum: float,

@@ -166,6 +166,19 @@ def test_operators_whose_arguments_tvms_importer_drops(device):
     assert_like_pytorch(function, (randn(2, 4, 6, 7),), device)
 
 
+@both_devices
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_an_rms_norm_becomes_a_region(decomposed, device):
+    # So small that the default epsilon shows.
+    x = randn(5, 64).to(device) * 1e-3
+    norm = torch.nn.RMSNorm(64, device=device).requires_grad_(False)
+    norm.weight.copy_(randn(64))
+    program = torch.export.export(norm, (x,))
+    built = byoc.from_torch(program.run_decompositions() if decomposed else program)
+    assert "cutlass.rms_norm" in str(byoc.explain(built.imported.mod))
+    torch.testing.assert_close(built(x), norm(x))
+
+
 def attentions(q, k, v, seen):
     attend = F.scaled_dot_product_attention
     added = torch.where(seen, q[:, :1, :, :1], -math.inf)
