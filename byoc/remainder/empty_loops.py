@@ -5,8 +5,10 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from . import roots
 
-def _is_zero(size: Any) -> bool:
+
+def is_zero(size: Any) -> bool:
     return isinstance(size, ir.prim.IntImm) and size.value == 0
 
 
@@ -16,12 +18,11 @@ def _without_steps(nest: Any) -> Any:
     while isinstance(inner, tirx.For):
         loops.append(inner)
         inner = inner.body
-    if not isinstance(inner, s_tir.SBlockRealize) or not any(_is_zero(o.extent) for o in loops):
+    if not isinstance(inner, s_tir.SBlockRealize) or not any(is_zero(o.extent) for o in loops):
         return nest
     block = inner.block
-    kept = [at for at, axis in enumerate(block.iter_vars) if axis.iter_type == axis.DataPar]
-    axes = [block.iter_vars[at] for at in kept]
-    if block.init is None or any(_is_zero(axis.dom.extent) for axis in axes):
+    axes = [axis for axis in block.iter_vars if axis.iter_type == axis.DataPar]
+    if block.init is None or any(is_zero(axis.dom.extent) for axis in axes):
         return None
     first = s_tir.SBlock(axes, [], block.writes, block.name_hint, block.init)
     places = [ir.Var(axis.var.name, axis.var.ty) for axis in axes]
@@ -37,15 +38,13 @@ def removed(kernel: Any, _mod: Any, _context: Any) -> Any:
     if not isinstance(kernel.body, s_tir.SBlockRealize):
         return kernel
     root = kernel.body.block
-    nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
+    nests = roots.statements_of(root)
     rest = [nest for nest in map(_without_steps, nests) if nest is not None]
     if tvm_ffi.structural_equal(rest, nests):
         return kernel
     if not rest:
         return kernel.with_body(tirx.Evaluate(0)).with_attr("tirx.is_scheduled", True)
-    body = rest[0] if len(rest) == 1 else tirx.SeqStmt(rest)
-    block = s_tir.SBlock([], [], [], root.name_hint, body, alloc_buffers=root.alloc_buffers)
-    return kernel.with_body(s_tir.SBlockRealize([], True, block))
+    return kernel.with_body(roots.rebuilt(root, rest))
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
@@ -56,5 +55,4 @@ def skipped_in_scans(kernel: Any, _mod: Any, _context: Any) -> Any:
         return kernel
     sizes = (size for param in kernel.params if not ir.is_prim_var(param) for size in param.shape)
     body = tirx.IfThenElse(tirx.all(True, *(size > 0 for size in sizes)), root.body, None)
-    block = s_tir.SBlock([], root.reads, root.writes, root.name_hint, body)
-    return kernel.with_body(s_tir.SBlockRealize([], True, block))
+    return kernel.with_body(roots.rebuilt(root, [body]))

@@ -12,6 +12,7 @@ from ..patterns.graph import Graph, Node
 from ..patterns.views import RESHAPES
 from ..rewrites.bodies import reference, retyped, rewrite_bodies, with_values
 from . import extremes
+from .empty_loops import is_zero
 
 _NARROW = ("float16", "bfloat16", *FP8)
 _NARROW_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "uint32")
@@ -60,7 +61,7 @@ def _computes(node: Node) -> bool:
 def _has_no_elements(ty: Any) -> bool:
     if not (isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr)):
         return False
-    return any(isinstance(size, tirx.IntImm) and size.value == 0 for size in ty.shape.values)
+    return any(map(is_zero, ty.shape.values))
 
 
 def _empty(node: Node) -> Any:
@@ -213,16 +214,6 @@ _RESPELLINGS: dict[str, Callable[[Node], Any]] = {
 }
 
 
-def refuse_host_operators(mod: IRModule) -> IRModule:
-    def in_body(graph: Graph) -> Any:
-        for name in ("nonzero", "unique"):
-            if graph.by_op.get(name):
-                raise ByocError(f"TVM has no GPU kernel for {name}, and computes it in Python")
-        return graph.body
-
-    return rewrite_bodies(mod, in_body)
-
-
 def _respelled(node: Node) -> Any:
     if _computes(node):
         if (empty := _empty(node)) is not None:
@@ -232,8 +223,11 @@ def _respelled(node: Node) -> Any:
     return _RESPELLINGS[node.op](node) if node.op in _RESPELLINGS else None
 
 
-def respell(mod: IRModule) -> IRModule:
+def respell(mod: IRModule, for_gpu: bool) -> IRModule:
     def in_body(graph: Graph) -> Any:
+        for name in ("nonzero", "unique"):
+            if for_gpu and graph.by_op.get(name):
+                raise ByocError(f"TVM has no GPU kernel for {name}, and computes it in Python")
         values = {node: _respelled(node) for node in graph.nodes}
         return with_values(graph, {n: value for n, value in values.items() if value is not None})
 

@@ -80,8 +80,7 @@ def to_kernels(mod: IRModule, target: Any) -> IRModule:
     """Every operator becomes a view, or part of a scheduled kernel."""
     steps = [
         names.as_identifiers,
-        *([operators.refuse_host_operators] if target.kind.name == "cuda" else []),
-        operators.respell,
+        lambda mod: operators.respell(mod, for_gpu=target.kind.name == "cuda"),
         views.reshapes_as_views,
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),

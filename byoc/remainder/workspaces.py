@@ -11,12 +11,13 @@ from tvm import IRModule, ir, relax, s_tir, tirx
 
 from ..patterns.graph import Graph, handle
 from ..rewrites.bodies import rewrite_bodies, with_values
+from . import roots
 
 
 def _without_allocations(kernel: Any) -> tuple[Any, list[Any]]:
     """The kernel with its outermost global buffers as last parameters, and those buffers."""
     root = kernel.body.block
-    statements = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
+    statements = roots.statements_of(root)
     declared = [s.buffer for s in statements if isinstance(s, tirx.AllocBuffer)]
     buffers = [b for b in (*root.alloc_buffers, *declared) if b.scope() == "global"]
     lifted = set(map(handle, buffers))
@@ -25,18 +26,7 @@ def _without_allocations(kernel: Any) -> tuple[Any, list[Any]]:
         for s in statements
         if not (isinstance(s, tirx.AllocBuffer) and handle(s.buffer) in lifted)
     ]
-    block = s_tir.SBlock(
-        root.iter_vars,
-        root.reads,
-        root.writes,
-        root.name_hint,
-        rest[0] if len(rest) == 1 else tirx.SeqStmt(rest),
-        root.init,
-        [buffer for buffer in root.alloc_buffers if handle(buffer) not in lifted],
-        root.match_buffers,
-        root.annotations,
-    )
-    body = s_tir.SBlockRealize([], True, block)
+    body = roots.rebuilt(root, rest, [b for b in root.alloc_buffers if handle(b) not in lifted])
     return tirx.PrimFunc([*kernel.params, *buffers], body, kernel.ret_type, kernel.attrs), buffers
 
 

@@ -12,12 +12,9 @@ from tvm.relax import op
 
 from ..patterns.graph import Node
 from ..patterns.region import known_shape
+from .stems import static_sizes
 
 _LEAST_FILTER_BYTES = 1 << 20  # a smaller copy is not worth a launch
-
-
-def _sizes(node: Node, layout: Any, axes: str) -> list[int]:
-    return [known_shape(node)[str(layout).index(axis)].factor for axis in axes]
 
 
 def are_smaller_than_filter(conv: Node) -> bool:
@@ -27,10 +24,10 @@ def are_smaller_than_filter(conv: Node) -> bool:
         return False
     if any(size.symbols for node in (conv, *conv.args) for size in known_shape(node)):
         return False
-    count, depth, height, width = _sizes(filters, "OIHW", "OIHW")
+    count, depth, height, width = static_sizes(filters, "OIHW", "OIHW")
     return (
         min(depth, height * width) > 1
-        and math.prod(_sizes(conv, conv.attrs.out_layout, "NHW")) < count
+        and math.prod(static_sizes(conv, conv.attrs.out_layout, "NHW")) < count
         and count * depth * height * width * DataType(filters.dtype).itemsize >= _LEAST_FILTER_BYTES
     )
 
@@ -55,15 +52,15 @@ def gathered(conv: Node, image: Any, filters: Any) -> tuple[Any, Any]:
     attrs = conv.attrs
     strides, gaps = list(map(int, attrs.strides)), list(map(int, attrs.dilation))
     top, left, bottom, right = map(int, attrs.padding)
-    count, depth, height, width = _sizes(conv.args[1], attrs.kernel_layout, "OIHW")
-    images, rows, columns = _sizes(conv.args[0], attrs.data_layout, "NHW")
+    count, depth, height, width = static_sizes(conv.args[1], attrs.kernel_layout, "OIHW")
+    images, rows, columns = static_sizes(conv.args[0], attrs.data_layout, "NHW")
     shape = [images, top + rows + bottom, left + columns + right, depth]
     image = op.nn.pad(image, [0, 0, top, bottom, left, right, 0, 0])
     image, shape = _skewed(image, shape, 2, width, gaps[1])
     image, shape = _skewed(image, shape, 1, height, gaps[0])
     image = op.permute_dims(image, [0, 2, 4, 5, 1, 3])
     everywhere = op.reshape(image, [images, shape[2], shape[4], depth * height * width])
-    outputs = _sizes(conv, attrs.out_layout, "HW")
+    outputs = static_sizes(conv, attrs.out_layout, "HW")
     ends = [(size - 1) * stride + 1 for size, stride in zip(outputs, strides, strict=True)]
     return (
         op.strided_slice(everywhere, [1, 2], [0, 0], ends, strides),

@@ -14,8 +14,12 @@ from ..patterns.region import known_shape
 _ALIGNED_ELEMENTS = 8  # 16 bytes of a 16-bit type
 
 
+def static_sizes(node: Node, layout: Any, axes: str) -> list[int]:
+    return [known_shape(node)[str(layout).index(axis)].factor for axis in axes]
+
+
 def _filter_size(conv: Node, axis: str) -> int:
-    return known_shape(conv.args[1])[str(conv.attrs.kernel_layout).index(axis)].factor
+    return static_sizes(conv.args[1], conv.attrs.kernel_layout, axis)[0]
 
 
 def _is_shallow(conv: Node) -> bool:
