@@ -74,4 +74,5 @@ def epilogue_members(
 
 def plain_kernel(name: str, source: str, arch: str) -> DeviceCode:
     """A kernel that host/plain_launch.h launches."""
-    return DeviceCode(name, source, f'byoc::PlainKernel {name}("{name}", {name}_image, "{arch}");')
+    declaration = f'byoc::PlainKernel {name}("{name}", {name}_image, "{arch}");'
+    return DeviceCode(name, source, declaration, (name,))

@@ -1,14 +1,14 @@
 """Generated source: what one region contributes, and the library that regions make together."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from .errors import ByocError
 from .expr.dtypes import numpy_type
 from .expr.sizes import product
 from .spec import Spec, Tensor
-from .toolchain import cache, compilers
+from .toolchain import batches, cache, compilers
 from .toolchain.parallel import run_jobs
 
 HOST_FILE = "regions.cc"
@@ -36,11 +36,21 @@ def _scratch_statements(spec: Spec) -> list[str]:
 
 @dataclass(frozen=True)
 class DeviceCode:
-    """One CUDA file, and the host object of the same name that uses its fatbin."""
+    """One CUDA file, and the host object of the same name that uses its fatbin.
+
+    A file whose `entries` name its kernels can be compiled together with others.
+    """
 
     name: str
     source: str
     declaration: str
+    entries: Sequence[str] = ()
+
+
+def device_jobs(kernels: Collection[DeviceCode], arch: str) -> list[compilers.Job]:
+    """Those that succeed have run already."""
+    batches.fill_cache(((kernel.source, kernel.entries) for kernel in kernels), arch)
+    return [compilers.device_job(kernel.source, arch) for kernel in kernels]
 
 
 @dataclass(frozen=True)
@@ -119,7 +129,7 @@ class Library:
 
     def link_job(self, shared: bool = False) -> compilers.Job:
         """Compile the kernels; the job puts them in one object file, or in a shared library."""
-        jobs = [compilers.device_job(kernel.source, self.arch) for kernel in self.kernels.values()]
+        jobs = device_jobs(self.kernels.values(), self.arch)
         names = [f"{name}.fatbin" for name in self.kernels]
         images = dict(sorted(zip(names, run_jobs(jobs), strict=True)))
         return compilers.host_job(self.host_source(), embedded=images, shared=shared)

@@ -132,6 +132,7 @@ def kernel_code(spec: AttentionSpec, kernel: Kernel, arch: str) -> DeviceCode:
         name,
         f"{body}\nBYOC_{family.upper()}_ATTENTION({name}, Config)\n",
         f'byoc::attention::Kernel {name}("{name}", {name}_image, "{arch}",\n    {shape});',
+        (name,),
     )
 
 

@@ -108,6 +108,7 @@ def kernel_code(
         f"{body}\nBYOC_{loop.upper()}_GEMM({name}, Config, Epilogue)\n",
         f"byoc::Kernel<byoc::{scheduler}, byoc::{source}> {name}("
         f'"{name}", {name}_image, "{arch}",\n    {shape});',
+        (name,),
     )
 
 

@@ -76,7 +76,7 @@ def emit(spec: PointwiseSpec, settings: Settings) -> RegionCode:
 
     blocks = " + ".join(map(_blocks, spec.programs, plans))
     arguments = ", ".join([chosen, blocks, str(threads), *tensors, *(f"s{n}" for n in symbols)])
-    code = DeviceCode(name, source, f"byoc::PlainKernel {objects};")
+    code = DeviceCode(name, source, f"byoc::PlainKernel {objects};", tuple(kernels))
     return RegionCode(
         [f"byoc::launch_pointwise(call, {arguments});"], "byoc/pointwise/launch.h", [code]
     )

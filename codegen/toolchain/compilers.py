@@ -180,12 +180,22 @@ def device_job(
 
 
 def ptx(source: str, arch: str) -> str:
-    """The PTX that nvcc makes of `source`, for reading."""
+    """The PTX that nvcc makes of `source`. The cache does not keep it."""
     options = [flag for flag in _DEVICE_FLAGS if flag != "-fatbin"] + ["-ptx", f"-arch={arch}"]
-    nvcc = find_nvcc()
-    command = [str(nvcc.path), *options, f"-I{cutlass_include_dir()}", "kernel.cu"]
+    paths = ["-ccbin", find_cxx(), f"-I{cutlass_include_dir()}"]
     files = {"kernel.cu": source, **local_headers(source)}
-    return _job(command, [nvcc.version, *options], files, ".ptx").run().read_text()
+    job = _job([find_nvcc().path, *options, *paths, "kernel.cu"], [], files, ".ptx")
+    with tempfile.TemporaryDirectory(prefix="byoc-") as scratch:
+        job.produce(output := Path(scratch, "kernel.ptx"))
+        return output.read_text()
+
+
+def assembly_job(ptx: str, entries: Sequence[str], arch: str) -> Job:
+    """Some kernels of a PTX file to a fatbin."""
+    code = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
+    options = ["-fatbin", code, f"--entries={','.join(entries)}"]
+    command = [find_nvcc().path, *options, "-ccbin", find_cxx(), "kernels.ptx"]
+    return _job(command, [identity(), *options], {"kernels.ptx": ptx}, ".fatbin")
 
 
 def host_job(

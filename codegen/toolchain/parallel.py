@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from threading import get_ident
 from typing import TypeVar
@@ -35,25 +36,31 @@ def worker_count() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), _free_memory() // _BYTES_PER_JOB))
 
 
+def side_by_side(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
+    """The first exception ends the other tasks' compilers."""
+    if not tasks:
+        return []
+    threads: list[int] = []
+    pool = ThreadPoolExecutor(worker_count(), initializer=lambda: threads.append(get_ident()))
+    try:
+        running = [pool.submit(task) for task in tasks]
+        done = as_completed(running)
+        for future in tqdm(done, "compiling", len(running), unit="file", leave=False, disable=None):
+            future.result()
+        return [future.result() for future in running]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        stop_commands_of(threads)
+        pool.shutdown()
+
+
 def _run_all(jobs: Sequence[Job], run: Callable[[Job], Result]) -> list[Path | Result]:
     distinct = {job.key: job for job in jobs}
     results: dict[str, Path | Result] = {
         key: path for key, job in distinct.items() if (path := job.cached())
     }
-    missing = [job for key, job in distinct.items() if key not in results]
-    if missing:
-        threads: list[int] = []
-        pool = ThreadPoolExecutor(worker_count(), initializer=lambda: threads.append(get_ident()))
-        try:
-            running = {pool.submit(run, job): job.key for job in missing}
-            done = as_completed(running)
-            bar = tqdm(done, "compiling", len(running), unit="file", leave=False, disable=None)
-            for future in bar:
-                results[running[future]] = future.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            stop_commands_of(threads)
-            pool.shutdown()
+    missing = {key: partial(run, job) for key, job in distinct.items() if key not in results}
+    results.update(zip(missing, side_by_side(list(missing.values())), strict=True))
     return [results[job.key] for job in jobs]
 
 

@@ -8,9 +8,8 @@ from typing import Any
 from ..errors import ByocError
 from ..families import family_of
 from ..family import Settings
-from ..source import Library, RegionCode
+from ..source import Library, RegionCode, device_jobs
 from ..spec import Spec
-from ..toolchain.compilers import device_job
 from ..toolchain.parallel import run_jobs, try_jobs
 from .records import tuning_of
 from .worker import ENTRY, REFERENCE
@@ -61,8 +60,8 @@ def build(
 ) -> dict[Spec, tuple[Path, dict[int, str]]]:
     """For each problem: its library, and the compiler's message for each candidate left out."""
     wanted = {problem: codes(problem, choices, arch) for problem, choices in candidates.items()}
-    sources = {k.source: None for each in wanted.values() for c in each.values() for k in c.kernels}
-    results = dict(zip(sources, try_jobs([device_job(s, arch) for s in sources]), strict=True))
+    sources = {k.source: k for each in wanted.values() for c in each.values() for k in c.kernels}
+    results = dict(zip(sources, try_jobs(device_jobs(sources.values(), arch)), strict=True))
     failures, jobs = [], []
     for problem, numbered in wanted.items():
         failed = {

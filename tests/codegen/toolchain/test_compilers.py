@@ -4,7 +4,7 @@ import pytest
 
 from byoc.codegen.errors import ByocError, ToolchainError
 from byoc.codegen.gpu import canonical_arch
-from byoc.codegen.toolchain import cache, compilers, parallel
+from byoc.codegen.toolchain import batches, cache, compilers, parallel
 
 
 @pytest.fixture(autouse=True)
@@ -78,3 +78,30 @@ def test_architecture_names():
     ]
     with pytest.raises(ByocError, match="cannot build for 'sm_75'"):
         canonical_arch("sm_75")
+
+
+def _kernel(name, value, more=""):
+    head = f'#include "byoc/common/params.h"\n\n{more}struct Config {{ int value = {value}; }};\n'
+    return head + f'extern "C" __global__ void {name}(int* out) {{ *out = Config().value; }}\n', [
+        name
+    ]
+
+
+def test_kernels_compiled_together_get_a_fatbin_each(monkeypatch):
+    monkeypatch.setattr(parallel, "worker_count", lambda: 1)
+    merged, ptx = [], compilers.ptx
+    monkeypatch.setattr(compilers, "ptx", lambda text, arch: merged.append(text) or ptx(text, arch))
+    files = [_kernel("one", 1), _kernel("other", 2), _kernel("apart", 3, "#define value x\n")]
+    batches.fill_cache(files, "sm_90a")
+    assert ["void one(" in merged[0], "void other(" in merged[0], "apart" in merged[0]] == [1, 1, 0]
+    for source, (name,) in files:
+        image = compilers.device_job(source, "sm_90a").cached().read_bytes()
+        assert [n for n in ("one", "other", "apart") if f".text.{n}".encode() in image] == [name]
+
+
+def test_a_wrong_kernel_does_not_fail_those_beside_it(monkeypatch):
+    monkeypatch.setattr(parallel, "worker_count", lambda: 1)
+    files = [_kernel("right", 1), _kernel("wrong", "nonsense")]
+    batches.fill_cache(files, "sm_90a")
+    right, wrong = parallel.try_jobs([compilers.device_job(text, "sm_90a") for text, _ in files])
+    assert right.stat().st_size and "nonsense" in str(wrong)
