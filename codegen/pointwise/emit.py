@@ -14,6 +14,7 @@ from .spec import PointwiseSpec, Program
 from .statements import statements
 
 _NARROW_LIMIT = (1 << 31) - (1 << 16)  # a block's last items may lie past the end
+_MOST_VALUES_IN_PAIRS = 40  # of the 64 registers that a thread then has
 
 
 def _function(head: str, lines: Iterable[str]) -> str:
@@ -22,7 +23,7 @@ def _function(head: str, lines: Iterable[str]) -> str:
 
 def _blocks(program: Program, plan: Schedule) -> str:
     items = product(axis.extent for axis in plan.loops.kept)
-    each = plan.kept_threads * (1 if program.row else plan.held)
+    each = plan.tile or plan.kept_threads * (1 if program.row else plan.held)
     return f"({items} + {each - 1}) / {each}"
 
 
@@ -60,7 +61,10 @@ def emit(spec: PointwiseSpec, settings: Settings) -> RegionCode:
     spans = _spans(spec, used)
     is_wide = any(span.factor > _NARROW_LIMIT for span in spans if not span.symbols)
     open_spans = sorted(str(span) for span in spans if span.symbols and not is_wide)
-    key = digest(source, str((threads, is_wide, bool(open_spans))))[:12]
+    # A block that has a core to itself leaves the memory idle while it reduces.
+    is_paired = threads > 256 and all(plan.values <= _MOST_VALUES_IN_PAIRS for plan in plans)
+    bounds = f"{threads}, 2" if is_paired else str(threads)
+    key = digest(source, str((bounds, is_wide, bool(open_spans))))[:12]
     chosen = name = f"{'reduce' if spec.programs[0].row else 'pointwise'}_{key}"
     kernels = {name: "uint64_t" if is_wide else "uint32_t"}
     if open_spans:
@@ -68,7 +72,7 @@ def emit(spec: PointwiseSpec, settings: Settings) -> RegionCode:
         chosen = f"std::max<int64_t>({braces(open_spans)}) > {_NARROW_LIMIT} ? {name}_wide : {name}"
     passed = ", ".join([*tensors, *(f"size{n}" for n in symbols)])
     for kernel, index in kernels.items():
-        head = f'extern "C" __global__ void __launch_bounds__({threads}) {kernel}({parameters})'
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel}({parameters})'
         source += _function(head, [f"run<{index}>({passed});"])
     objects = ", ".join(
         f'{kernel}("{kernel}", {name}_image, "{settings.arch}")' for kernel in kernels

@@ -21,6 +21,7 @@ _MOST_INSTRUCTIONS = 4000  # that unrolling may lead to
 _MOST_COLUMN_LANES = 8
 _SMALL_WINDOW = 32
 _LONGEST_GATHERED_RUN = 16
+STAGE_BYTES = 16 << 10  # as in pointwise/kernel.cuh
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Schedule:
 
     The rest of the axes number the items. A block has `kept_threads` times `row_threads` threads,
     and neighbours differ in the row if `along_row`. `held` counts items of the row if there is
-    one, and if that `is_long`, a thread takes them in a loop.
+    one, and if that `is_long`, a thread takes them in a loop. A block with a `tile` takes
+    that many items, and stores them through shared memory.
     """
 
     loops: Loops
@@ -39,6 +41,12 @@ class Schedule:
     row_threads: int = 1
     along_row: bool = False
     is_long: bool = False
+    tile: int = 0
+
+    @property
+    def values(self) -> int:
+        """Of one step, in a thread."""
+        return self.held * math.prod(lane.extent.factor for lane in self.lanes)
 
 
 class _Stream(NamedTuple):
@@ -129,6 +137,29 @@ def _taken(loops: Loops, axis: Axis, size: int) -> tuple[list[Axis], list[Axis]]
     return parts[0], parts[1]
 
 
+def _staged(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule | None:
+    """Where the result's runs are too odd for vectors, a block turns some that follow each other."""
+    axes = list(dict.fromkeys(stream.axis for stream in streams))
+    if len(axes) != 2 or (run := axes[0].extent).symbols:
+        return None
+    (stored, read), size = axes, streams[0].element_bytes
+    width = _lanes_along(read, streams)
+    is_odd = _lanes_along(stored, streams) * size < 8
+    if not is_odd or width == 1 or loops.accesses[streams[0].access].index.factor_of(read) != run:
+        return None
+    most = min(STAGE_BYTES // size, _THREADS * min(_most_values(program), 32)) // run.factor
+    runs = math.gcd(read.extent.factor, _rounded_up(most + 1) // 2 or 1, 64)
+    if runs < width or runs * size < 2 * _VECTOR_BYTES:
+        return None
+    outer, (inner,) = _taken(loops, read, runs)
+    loops.kept.append(inner)
+    vectors, lanes = _taken(loops, inner, width)
+    loops.kept[:] = [*(axis for axis in loops.kept if axis != stored), *outer, stored, *vectors]
+    tile = run.factor * runs // width
+    held = -(-tile // _THREADS)
+    return Schedule(loops, tuple(lanes), -(-tile // (32 * held)) * 32, held, tile=tile)
+
+
 def _pointwise(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule:
     """Where a tensor is read across, a thread turns a tile of it in its registers."""
     points, most = _count(loops.kept), _most_values(program)
@@ -208,7 +239,8 @@ def schedule(program: Program) -> Schedule:
     loops = Loops(program.kept, program.row, program.accesses)
     streams = _lengthened(loops, _streams(program))
     if not program.row:
-        return _pointwise(program, loops, streams and _gathering(loops, streams))
+        streams = streams and _gathering(loops, streams)
+        return _staged(program, loops, streams) or _pointwise(program, loops, streams)
     if not streams:
         return _rows(program, loops, [])
     # A small window's taps are left to one thread, whose neighbours have the next windows.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ..expr import scalars
 from ..expr.dtypes import DTYPES
 from ..expr.indices import Atom, Axis, Given, Index, Within
-from ..expr.sizes import ONE, ZERO, product
-from .schedule import Schedule
+from ..expr.sizes import ONE, ZERO, product, static
+from .schedule import STAGE_BYTES, Schedule
 from .spec import ACCESSING, REDUCTIONS, Access, Program
 
 _HELD = "h"
@@ -227,8 +227,35 @@ class _Writer:
             return _joined("float({})", self._computed(source.args[0]))  # the store rounds
         return self._value(step.args[0])
 
+    def _staged_length(self, step: scalars.Step) -> int:
+        """Of the aligned run that the block's tile fills, if the stage holds it; else zero."""
+        plan, index = self._plan, self._access(step).index
+        if not plan.tile:
+            return 0
+        (lane,), length = plan.lanes, 1
+        inside = {lane}
+        for axis in reversed(plan.loops.kept):
+            if product(a.extent for a in inside).factor < plan.tile * lane.extent.factor:
+                inside.add(axis)
+        for axis in sorted(inside, key=lambda axis: index.factor_of(axis).factor):
+            if index.factor_of(axis) != static(length):
+                return 0
+            length *= axis.extent.factor
+        others = [index.offset, *(factor for atom, factor in index.terms if atom not in inside)]
+        size = length * DTYPES[step.dtype].bytes
+        fits = size % 16 == 0 and size <= STAGE_BYTES
+        return length if fits and all(other.factor % length == 0 for other in others) else 0
+
     def _store(self, step: scalars.Step, value: _Value, condition: _Value) -> None:
         access, kind = self._access(step), DTYPES[step.dtype].cuda
+        if length := self._staged_length(step):
+            index = self._index(access.index, ())
+            self._each(
+                _joined(f"byoc::stage<{kind}>()[{{}} % {length}] = {kind}({{}})", index, value)
+            )
+            start = f"t{access.tensor} + {index.text} / {length} * {length}"
+            self.lines.append(f"{{ const int h = 0, a = 0; byoc::unstage<{length}>({start}); }}")
+            return
         if vector := self._vector_start(step):
             dim, start = vector
             made = f"{self._vector_type(step, dim)}::of([&](int {dim}) {{{{ return {{}}; }}}})"
@@ -253,7 +280,11 @@ class _Writer:
         plan, results = self._plan, scalars.results_of(self._steps)
         if not self._program.row:
             first = f"block * {plan.kept_threads * plan.held} + threadIdx.x"
-            has = self._walk("item", plan.loops.kept, self._spread(first, plan.kept_threads))
+            item = self._spread(first, plan.kept_threads)
+            if plan.tile:  # threads past its end repeat its last item
+                own = self._spread("threadIdx.x", plan.kept_threads)
+                item = _joined(f"block * {plan.tile} + min({{}}, {plan.tile - 1}u)", own)
+            has = self._walk("item", plan.loops.kept, item)
             self.lines.append("byoc::wait_for_earlier_kernels();")
             self._finish(results, [has])
             return

@@ -109,6 +109,12 @@ CASES = {
     "transpose": Case(lambda x: op.permute_dims(x, [0, 2, 1]), [(2, 40, 64)]),
     "to channels last": Case(lambda x: op.permute_dims(x, [0, 2, 3, 1]), [(2, 32, 7, 7)]),
     "short odd runs": Case(lambda x: op.permute_dims(x, [0, 3, 1, 2]), [("n", 3, 3, 16)]),
+    "long odd runs": Case(
+        lambda x, b: (y := let(op.permute_dims(x, [0, 3, 1, 2]) + b), op.astype(y, "float16")),
+        [("n", 7, 7, 128), (128, 1, 1)],
+        dtype="float32",
+    ),
+    "odd tokens": Case(lambda x: op.permute_dims(x, [1, 2, 0]), [(197, 3, 48)], dtype="float32"),
     "from channels last": Case(
         lambda x, y: op.permute_dims(x, [0, 2, 1]) + y, [(2, "n", 24), (2, 24, "n")]
     ),

@@ -45,6 +45,7 @@ def test_few_kernels_take_all_of_it(name):
         "queries and keys",
         "to channels last",
         "short odd runs",
+        "long odd runs",
         "embedding",
         "softmax down columns",
         "open softmax",
@@ -117,8 +118,9 @@ def test_the_kernels_compile(name, arch, loads):
         assert re.findall(r"ld\.global\.(\w+)", ptx) == ["v4"] * 2 * loads
 
 
-def test_short_odd_runs_are_stored_in_vectors():
-    (kernel,) = source_of(CASES["short odd runs"].module(), "sm_90a").kernels.values()
+@pytest.mark.parametrize("name", ["short odd runs", "long odd runs", "odd tokens"])
+def test_odd_runs_are_stored_in_vectors(name):
+    (kernel,) = source_of(CASES[name].module(), "sm_90a").kernels.values()
     assert set(re.findall(r"st\.global\.(\w+)", compilers.ptx(kernel.source, "sm_90a"))) == {"v4"}
 
 

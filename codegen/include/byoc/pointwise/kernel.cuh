@@ -17,6 +17,27 @@ BYOC_DEVICE Index quotient(Index dividend, Index divisor) {
   return dividend / (divisor ? divisor : 1);
 }
 
+// The one buffer through which a block's results change their order.
+BYOC_DEVICE uint4* stage_words() {
+  __shared__ uint4 words[1024];
+  return words;
+}
+
+template <class T>
+BYOC_DEVICE T* stage() {
+  return reinterpret_cast<T*>(stage_words());
+}
+
+// Called by the whole block, once each thread has put its elements on the stage.
+template <int Count, class T>
+BYOC_DEVICE void unstage(T* to) {
+  __syncthreads();
+  for (int i = threadIdx.x; i < Count * int(sizeof(T)) / 16; i += blockDim.x) {
+    reinterpret_cast<uint4*>(to)[i] = stage_words()[i];
+  }
+  __syncthreads();
+}
+
 template <class T>
 struct Sum {
   BYOC_DEVICE static T start() { return 0; }
