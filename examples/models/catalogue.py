@@ -100,6 +100,12 @@ _TEXT = {
         _padded(2, 32, **_TINY_TEXT, position_buckets=8),
         attention="eager",
     ),
+    "phi3": Model(
+        "Phi3ForCausalLM",
+        _tokens(2, 1024, num_hidden_layers=4),
+        _tokens(2, 32, **_TINY_TEXT),
+        torch.bfloat16, UNMASKED,
+    ),
 }  # fmt: skip
 
 _VISION = {
@@ -157,6 +163,18 @@ _VISION = {
             decoder_hidden_size=32, initializer_range=0.1, num_labels=10,
         ),
     ),
+    "siglip": Model(
+        "SiglipVisionModel", _images(32, 224), _images(2, 32, **_layers(2, 64, 2, 128), image_size=32)
+    ),
+    "mobilevit": Model(
+        "MobileViTForImageClassification",
+        _images(32, 256, num_labels=1000),
+        _images(
+            2, 64, hidden_sizes=[32, 32, 32], neck_hidden_sizes=[8, 8, 16, 16, 24, 24, 32],
+            num_labels=10,
+        ),
+        attention="eager",
+    ),
 }  # fmt: skip
 
 _AUDIO = {
@@ -202,6 +220,12 @@ _AUDIO = {
         ),
         attention="eager",
     ),
+    "conformer": Model(
+        "Wav2Vec2BertModel",
+        Variant({"input_features": (8, 500, 160)}, {"num_hidden_layers": 6}),
+        Variant({"input_features": (2, 24, 160)}, _TINY),
+        attention="eager",
+    ),
 }  # fmt: skip
 
 _VIDEO = {
@@ -212,6 +236,15 @@ _VIDEO = {
             {"pixel_values": (2, 4, 3, 32, 32)},
             {**_TINY, "num_frames": 4, "image_size": 32, "patch_size": 8, "num_labels": 10},
         ),
+    ),
+    "timesformer": Model(
+        "TimesformerForVideoClassification",
+        Variant({"pixel_values": (4, 8, 3, 224, 224)}, {"num_labels": 400}),
+        Variant(
+            {"pixel_values": (2, 4, 3, 32, 32)},
+            {**_TINY, "num_frames": 4, "image_size": 32, "patch_size": 8, "num_labels": 10},
+        ),
+        attention="eager",
     ),
     "r3d": Model(
         ResNet3d,
