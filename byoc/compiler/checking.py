@@ -10,11 +10,13 @@ import tvm
 from tvm import relax
 
 from ..codegen.errors import ByocError
+from ..codegen.spec import to_json
 from ..frontends.dtypes import with_float_dtype
 from ..remainder import tvm_kernels
 from ..runner import Runner, flattened
 from . import backend
 from .partitioner import Partition
+from .registration import CPU_ENTRY
 
 _NARROW = ("float16", "bfloat16")
 _FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 4e-3
@@ -139,11 +141,14 @@ def run_checked(
     references = functools.cache(
         lambda name: _Reference(_operators_of(regions[name]), "main", allow_tf32)
     )
+    by_text = {to_json(spec): name for name, spec in specs.items()}
     calls: list[str] = []
     differences: list[str] = []
     given: list[Any] = []
 
-    def around_call(_callee: Any, name: str, before: bool, returned: Any, *args: Any) -> None:
+    def around_call(_callee: Any, name: str, before: bool, _returned: Any, *args: Any) -> None:
+        if name == CPU_ENTRY:
+            name, args = by_text[str(args[0])], args[1:]
         if name not in regions or differences:
             return
         count = len(regions[name].params)
@@ -152,8 +157,7 @@ def run_checked(
             given[:] = (arg.numpy() if hasattr(arg, "numpy") else arg for arg in args[:count])
             return
         calls.append(name)
-        # A kernel writes to its last arguments; on the CPU back end a function returns its results.
-        got = flattened(args[count:] or returned)
+        got = flattened(args[count:])
         if (excess := references(name).excess(given, got)) is not None:
             problem = specs[name].describe() if name in specs else backend.pattern_of(regions[name])
             differences.append(

@@ -1,6 +1,6 @@
 """Replaces a module's regions by calls of code: ours from their specs, others' by `RunCodegen`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tvm
@@ -25,26 +25,36 @@ def _outputs_of(ty: Any) -> Any:
     return list(ty.fields) if isinstance(ty, relax.TupleType) else ty
 
 
+def _called_directly(
+    mod: tvm.IRModule, callee_of: Callable[[str], tuple[str, list[Any]]]
+) -> tvm.IRModule:
+    """Each call of a region becomes one of a packed function, with its first arguments."""
+    regions = {var: symbol_of(f) for var, f in mod.functions_items() if is_region(f)}
+    callees = {handle(var): callee_of(symbol) for var, symbol in regions.items()}
+
+    def in_body(graph: Graph) -> Any:
+        calls = {
+            node: relax.call_dps_packed(
+                callee[0], [*callee[1], *node.value.args], _outputs_of(node.ty)
+            )
+            for node in graph.by_op["call"]
+            if (callee := callees.get(handle(node.value.op)))
+        }
+        return with_values(graph, calls)
+
+    mod = rewrite_bodies(mod, in_body).clone()
+    for var in regions:
+        del mod[var]
+    return mod
+
+
 def _with_cuda_regions(
     mod: tvm.IRModule, specs: Mapping[str, Spec], settings: Settings
 ) -> tvm.IRModule:
     """What `RunCodegen` does, but also in private functions and in those that call themselves."""
-    regions = {var: function for var, function in mod.functions_items() if is_region(function)}
-    symbols = {handle(var): symbol_of(function) for var, function in regions.items()}
-
-    def in_body(graph: Graph) -> Any:
-        calls = {
-            node: relax.call_dps_packed(symbol, list(node.value.args), _outputs_of(node.ty))
-            for node in graph.by_op["call"]
-            if (symbol := symbols.get(handle(node.value.op)))
-        }
-        return with_values(graph, calls)
-
-    if not regions:
+    if not any(map(is_region, mod.functions.values())):
         return mod
-    mod = rewrite_bodies(mod, in_body).clone()
-    for var in regions:
-        del mod[var]
+    mod = _called_directly(mod, lambda symbol: (symbol, []))
     code = families.generate(specs, settings).link_job().run()
     earlier = mod.attrs.get("external_mods", [])
     library = tvm.runtime.load_static_library(str(code), sorted(specs))
@@ -52,18 +62,12 @@ def _with_cuda_regions(
 
 
 def with_cpu_regions(mod: tvm.IRModule, specs: Mapping[str, Spec]) -> tvm.IRModule:
-    """Each region's body becomes a call that evaluates its spec with NumPy."""
-    mod = mod.clone()
-    for var, function in mod.functions_items():
-        if is_region(function):
-            spec, returned = specs[symbol_of(function)], function.ret_ty
-            families.family_of(spec)
-            arguments = [ir.StringImm(to_json(spec)), *function.params]
-            call = relax.call_dps_packed(CPU_ENTRY, arguments, _outputs_of(returned))
-            mod[var] = relax.BlockBuilder().normalize(
-                relax.Function(function.params, call, returned)
-            )
-    return mod
+    """Each region becomes a call that evaluates its spec with NumPy."""
+    for spec in specs.values():
+        families.family_of(spec)
+    texts = {symbol: to_json(spec) for symbol, spec in specs.items()}
+    mod = _called_directly(mod, lambda symbol: (CPU_ENTRY, [ir.StringImm(texts[symbol])]))
+    return in_place.noted(mod, {texts[symbol]: spec for symbol, spec in specs.items()})
 
 
 def _with_others_regions(mod: tvm.IRModule, names: list[str], arch: str) -> tvm.IRModule:

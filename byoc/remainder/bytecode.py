@@ -5,7 +5,7 @@ from typing import Any
 from tvm import IRModule
 from tvm.relax import transform
 
-from . import batching, in_place, memory, workspaces
+from . import batching, in_place, memory, workspaces, writes
 from .pipeline import run
 
 
@@ -18,6 +18,7 @@ def to_bytecode_form(mod: IRModule, target: Any, allocator: str | None) -> IRMod
         transform.CallTIRRewrite(),
         *([workspaces.as_arguments] if target.kind.name == "cuda" else []),
         in_place.shared,
+        lambda mod: writes.applied(mod, target.kind.name == "cuda"),
         memory.with_arenas,
         transform.StaticPlanBlockMemory(),
         transform.LowerAllocTensor(),

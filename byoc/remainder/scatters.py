@@ -11,12 +11,14 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from ..patterns.graph.nodes import Node
+from ..patterns.pointwise.writes import ANY_ORDER
 from . import checks, loops, sorts
 from .indices import broadcast_index, broadcast_shape, count, unravelled
 
 _MOST_STEPS_IN_A_ROW = 64
 _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "update": lambda old, new: new,
+    ANY_ORDER: lambda old, new: new,
     "add": lambda old, new: old + new,
     "mul": lambda old, new: old * new,
     "mean": lambda old, new: (old + new) / 2,

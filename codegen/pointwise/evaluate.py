@@ -80,11 +80,12 @@ class _Evaluation:
         values[inside] = flat[at[inside]]
         return values
 
-    def _store(self, access: Access, value: Any) -> None:
+    def _store(self, access: Access, value: Any, givens: list[Any]) -> None:
         if (view := self._view(access)) is not None:
             view[...] = value
         else:
-            self._arrays[access.tensor or 0][self._index(access.index, [])] = value
+            at, value = np.broadcast_arrays(self._index(access.index, givens), value)
+            self._arrays[access.tensor or 0][at] = value
 
     def _reduce(self, step: scalars.Step, x: np.ndarray) -> Any:
         kept, rank = len(self._program.kept), len(self.shape)
@@ -105,7 +106,7 @@ class _Evaluation:
         if step.op == "store":
             is_stored = given[0].dtype == DTYPES[step.dtype].numpy
             value = given[0] if is_stored else scalars.convert(given[0], step.dtype)
-            return self._store(self._program.access(number), value)
+            return self._store(self._program.access(number), value, given)
         if step.op == "select" and given[1].dtype == given[2].dtype:
             return np.where(*given)
         args = [scalars.widened(x, steps[n].dtype) for x, n in zip(given, step.args, strict=True)]

@@ -138,7 +138,7 @@ def _taken(loops: Loops, axis: Axis, size: int) -> tuple[list[Axis], list[Axis]]
 
 
 def _staged(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule | None:
-    """Where the result's runs are too odd for vectors, a block turns some that follow each other."""
+    """Where the result's runs are too odd for vectors, a block turns several neighbours."""
     axes = list(dict.fromkeys(stream.axis for stream in streams))
     if len(axes) != 2 or (run := axes[0].extent).symbols:
         return None

@@ -52,7 +52,7 @@ class Program:
     | step | what it is |
     |---|---|
     | `load` | the element, or zero where a guard fails |
-    | `store` | writes its argument; each element of an output is written at one point |
+    | `store` | writes its first argument; each element of a new tensor is written at one point |
     | `index`, `inside` | the index as an int64, and whether the guards hold |
     | `select` | its second argument where its first holds, else its third; bit for bit |
     | `checked` | its first argument, or the message of its value if its second does not hold |
@@ -73,16 +73,18 @@ class Program:
 
     def touched(self, step: int) -> Size:
         """The most elements that a load or a store can reach."""
-        is_look_up = self.steps[step].op == "load" and self.steps[step].args
+        is_look_up = len(self.steps[step].args) > (self.steps[step].op == "store")
         axes = (*self.kept, *self.row) if is_look_up else self.access(step).axes()
         return product(axis.extent for axis in axes)
 
     def describe(self) -> str:
         shown = set(self.numbers_of("store"))
         for number, step in reversed(list(enumerate(self.steps))):
-            shown.update(step.args if number in shown and step.op != "load" else ())
+            values = {"load": (), "store": step.args[:1]}.get(step.op, step.args)
+            shown.update(values if number in shown else ())
         steps = [self.steps[number] for number in sorted(shown)]
         names = ["look-up" for step in steps if step.op == "load" and step.args]
+        names += ("in place" for step in steps if step.op == "store" and step.args[1:])
         hidden = (*ACCESSING, "constant", "cast")
         names += (step.op.removeprefix("fast_") for step in steps if step.op not in hidden)
         kept, row = (product(axis.extent for axis in axes) for axes in (self.kept, self.row))
@@ -94,12 +96,17 @@ class Program:
 class PointwiseSpec(Spec):
     """Programs that share a launch. None reads what another writes, and one with a row is alone.
 
-    No index that matters is larger than a tensor, or than one of the `spans`.
+    No index that matters is larger than a tensor, or than one of the `spans`. `written` has each
+    output that is an input written in place, with that input.
     """
 
     FIRST_FORMAT: ClassVar[int] = 2
     programs: tuple[Program, ...]
     spans: Shape
+    written: tuple[tuple[int, int], ...] = ()
+
+    def in_place(self) -> Mapping[int, int]:
+        return dict(self.written)
 
     def demand(self, symbols: Sequence[int] = ()) -> Demand:
         """A slice or a look-up reads only a part of its tensor."""

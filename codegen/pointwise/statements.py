@@ -249,12 +249,12 @@ class _Writer:
     def _store(self, step: scalars.Step, value: _Value, condition: _Value) -> None:
         access, kind = self._access(step), DTYPES[step.dtype].cuda
         if length := self._staged_length(step):
-            index = self._index(access.index, ())
+            index = self._index(access.index, step.args)
             self._each(
                 _joined(f"byoc::stage<{kind}>()[{{}} % {length}] = {kind}({{}})", index, value)
             )
-            start = f"t{access.tensor} + {index.text} / {length} * {length}"
-            self.lines.append(f"{{ const int h = 0, a = 0; byoc::unstage<{length}>({start}); }}")
+            run = f"t{access.tensor} + {index.text} / {length} * {length}"
+            self.lines.append(f"{{ const int h = 0, a = 0; byoc::unstage<{length}>({run}); }}")
             return
         if vector := self._vector_start(step):
             dim, start = vector
@@ -262,7 +262,7 @@ class _Writer:
             write = _joined(f"{made}.store(t{access.tensor} + {{}})", value, start)
             write = write._replace(dims=write.dims - {dim})
         else:
-            index = self._index(access.index, ())
+            index = self._index(access.index, step.args)
             write = _joined(f"t{access.tensor}[{{}}] = {kind}({{}})", index, value)
         self._each(_joined("if ({}) {}", condition, write))
 
@@ -270,6 +270,8 @@ class _Writer:
         """Every load comes before the first store, so that none has to wait for one."""
         stores = [self._steps[n] for n in results if self._steps[n].op == "store"]
         values = list(map(self._stored_value, stores))
+        for number in (arg for store in stores for arg in store.args[1:]):
+            self._value(number)
         for number in results:
             if self._steps[number].op == "checked" and number not in self._written:
                 self._value(number)

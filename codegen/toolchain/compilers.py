@@ -194,7 +194,7 @@ def assembly_job(ptx: str, entries: Sequence[str], arch: str) -> Job:
     """Some kernels of a PTX file to a fatbin."""
     code = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
     options = ["-fatbin", code, f"--entries={','.join(entries)}"]
-    command = [find_nvcc().path, *options, "-ccbin", find_cxx(), "kernels.ptx"]
+    command = [str(find_nvcc().path), *options, "-ccbin", find_cxx(), "kernels.ptx"]
     return _job(command, [identity(), *options], {"kernels.ptx": ptx}, ".fatbin")
 
 

@@ -164,7 +164,9 @@ _VISION = {
         ),
     ),
     "siglip": Model(
-        "SiglipVisionModel", _images(32, 224), _images(2, 32, **_layers(2, 64, 2, 128), image_size=32)
+        "SiglipVisionModel",
+        _images(32, 224),
+        _images(2, 32, **_layers(2, 64, 2, 128), image_size=32),
     ),
     "mobilevit": Model(
         "MobileViTForImageClassification",

@@ -11,12 +11,13 @@ from ..entry import PatternRegistryEntry
 from ..graph.nodes import Node
 from ..match import Match, Rejection
 from ..region import Region, is_stored
+from . import writes
 from .growth import GLUE, ends_behind, grown, is_computable
 from .lowering import REDUCING, RULES, lower_pointwise, only_reshapes
 from .needs import Needs
 from .siblings import with_siblings
 
-_ROOTS = RULES.keys() - REDUCING.keys() - {"alias"}
+_ROOTS = RULES.keys() - REDUCING.keys() - {"alias"} | {writes.WRITE}
 _NO_KERNEL = Rejection("it needs no kernel of its own", Cause.OTHER_FORM)
 
 
@@ -37,6 +38,9 @@ def _pointwise(match: Match) -> Region | Rejection:
     def alone(root: Node) -> Region | None:
         if root in needs.constant or not is_stored(root) or needs.is_work_on_weights(root):
             return None
+        if root.op == writes.WRITE:
+            writes.check(root)
+            return grown(match.name, root, match.graph, False, writes.kept_out(root))
         region = grown(match.name, root, match.graph, reduces=False)
         if not only_reshapes(cast(PointwiseSpec, region.spec)):
             return region
@@ -46,7 +50,11 @@ def _pointwise(match: Match) -> Region | Rejection:
         return None if only_reshapes(cast(PointwiseSpec, last.spec)) else region
 
     def sibling(root: Node) -> Region | None:
-        return alone(root) if root.op in _ROOTS and is_computable(root) else None
+        return (
+            alone(root)
+            if root.op in _ROOTS and (root.op == writes.WRITE or is_computable(root))
+            else None
+        )
 
     region = alone(match.root)
     return with_siblings(region, match.graph, sibling) if region else _NO_KERNEL

@@ -17,6 +17,7 @@ from . import arithmetic, moves, pools, resizes
 from .lowering import REDUCING, RULES, lowered_once
 from .needs import Needs
 from .program import Stuck
+from .writes import WRITE, deadlines
 
 GLUE = ("split", "tuple")  # they have no value of their own
 _MOST_NODES, _MOST_INPUTS, _MOST_PLACES = 96, 200, 16
@@ -30,7 +31,8 @@ Ways = dict[tuple[Node, ...], int]
 
 
 def _count(node: Node) -> int:
-    return product(node.shape or ()).at(TYPICAL_SIZE)
+    shape = node.args[1].shape if node.op == WRITE else node.shape
+    return product(shape or ()).at(TYPICAL_SIZE)
 
 
 def is_computable(node: Node) -> bool:
@@ -64,7 +66,7 @@ class _Growth:
     def __init__(self, root: Node, graph: Graph, reduces: bool, barred: Container[Node]) -> None:
         self.core, self.copies, self.outputs = [root], list[Node](), [root]
         self._root, self._reduces, self._barred = root, reduces, barred
-        self._needs = Needs.of(graph)
+        self._needs, self._deadlines = Needs.of(graph), deadlines(graph)
         self._ways: dict[Node, Ways] = {root: {(): _count(root)}}
         self._whole = {root}  # of which every element is computed
         self._spare = _INSTRUCTIONS_OF_A_LAUNCH + _INSTRUCTIONS_OF_A_MOVE * _count(root)
@@ -99,6 +101,8 @@ class _Growth:
     def _joins(self, node: Node) -> bool:
         is_free = node.owner is None and node.segment == self._root.segment
         if not (is_free and is_computable(node)) or node in self._barred:
+            return False
+        if self._deadlines.get(node, math.inf) < self._root.index:
             return False
         if node.op in REDUCING and not self._reduces:
             return False

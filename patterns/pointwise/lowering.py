@@ -10,8 +10,8 @@ from ...codegen.pointwise.spec import ACCESSING, Access, PointwiseSpec, Program
 from ...codegen.spec import with_readable_symbols
 from ..graph.nodes import Graph, Node
 from ..region import Region, TensorTable, in_order, known_shape
-from . import arithmetic, moves, pools, reductions, resizes
-from .program import Place, ProgramBuilder, Stuck
+from . import arithmetic, moves, pools, reductions, resizes, writes
+from .program import ProgramBuilder, Stuck, whole_place
 
 REDUCING = reductions.RULES | pools.RULES
 RULES = arithmetic.RULES | moves.RULES | resizes.RULES | REDUCING
@@ -74,11 +74,14 @@ def _merged(steps: Epilogue, accesses: list[Access]) -> tuple[Epilogue, tuple[Ac
 
 def _finished(program: ProgramBuilder, result: Node, outputs: list[Node]) -> Program:
     """It stores the result, which gives the axes, and those of `outputs` that it meets."""
-    axes = [Axis(number, size) for number, size in enumerate(known_shape(result))]
-    place = Place(tuple(Index() if axis.extent == ONE else Index.of(axis) for axis in axes))
-    program.value(result, place)
+    if result.op == writes.WRITE:
+        axes = writes.store(program, result)
+    else:
+        axes, place = whole_place(known_shape(result))
+        program.value(result, place)
     stores = {node: _store_too(program, node) for node in outputs if program.values[node]}
-    program.store(result, place)
+    if result.op != writes.WRITE:
+        program.store(result, place)
     loops = _loops(program, [axis for axis in axes if axis.extent != ONE])
     for node, store in stores.items():
         access = loops.accesses[int(program.steps[store].value)]
@@ -103,11 +106,18 @@ def lower_pointwise(region: Region, table: TensorTable) -> PointwiseSpec:
         spans |= builder.spans
     if len(programs) > 1 and any(program.row for program in programs):
         raise Unsupported("a reduction shares its launch with no other results")
+    written = tuple(
+        (table.enter(node), table.stand_in(node.args[0], node.args[0]))
+        for node in region.outputs
+        if node.op == writes.WRITE
+    )
     # An input that is not read may still tell a size.
     for node in region.inputs():
         if node.dtype and any(size.symbols for size in node.shape or ()):
             table.enter(node)
-    spec = PointwiseSpec(tuple(table.tensors), table.argument_count, tuple(programs), tuple(spans))
+    spec = PointwiseSpec(
+        tuple(table.tensors), table.argument_count, tuple(programs), tuple(spans), written
+    )
     return with_readable_symbols(spec, signed=True)
 
 
@@ -122,7 +132,7 @@ def lowered_once(region: Region, graph: Graph) -> Region:
 
 def only_reshapes(spec: PointwiseSpec) -> bool:
     (program,) = spec.programs
-    if [step.op for step in program.steps] != ["load", "store"]:
+    if spec.written or [step.op for step in program.steps] != ["load", "store"]:
         return False
     load, store = program.accesses
     counts = {product(spec.tensors[access.tensor or 0].shape) for access in program.accesses}

@@ -217,7 +217,7 @@ def _row(program: ProgramBuilder, node: Node, place: Place, step: int, axis: int
     return folded_in(program, node, place, step, axis, mode)
 
 
-def _indices(program: ProgramBuilder, node: Node, place: Place) -> int:
+def indices_at(program: ProgramBuilder, node: Node, place: Place) -> int:
     if node.op == "literal":
         return program.literal(node, "int64")
     if kind_of(node) not in ("int", "long"):
@@ -230,7 +230,9 @@ def _take(program: ProgramBuilder, node: Node, place: Place) -> int:
     rank = len(known_shape(table))
     axis = int(node.attrs.axis or 0) % rank
     end = axis + len(place.at) - rank + 1
-    row = _row(program, node, place, _indices(program, indices, place.to(place.at[axis:end])), axis)
+    row = _row(
+        program, node, place, indices_at(program, indices, place.to(place.at[axis:end])), axis
+    )
     return program.value(table, place.to([*place.at[:axis], row, *place.at[end:]]))
 
 
@@ -240,7 +242,7 @@ def _gather(program: ProgramBuilder, node: Node, place: Place) -> int:
     axis = int(node.attrs.axis) % len(shape)
     if not all(place.at[a].is_within(size) for a, size in enumerate(shape) if a != axis):
         raise Unsupported("its indices cannot be shown to fit the table", Cause.SYMBOLIC_SIZE)
-    row = _row(program, node, place, _indices(program, indices, place), axis)
+    row = _row(program, node, place, indices_at(program, indices, place), axis)
     return program.value(table, place.along(axis, row))
 
 
@@ -250,7 +252,7 @@ def _index_tensor(program: ProgramBuilder, node: Node, place: Place) -> int:
     outer, rows = known_shape(node)[:rank], []
     for axis, indices in enumerate(given):
         own = broadcast_place(place.to(place.at[:rank]), known_shape(indices), outer)
-        rows.append(_row(program, node, place, _indices(program, indices, own), axis))
+        rows.append(_row(program, node, place, indices_at(program, indices, own), axis))
     return program.value(table, place.to([*rows, *place.at[rank:]]))
 
 

@@ -42,6 +42,12 @@ class Place(NamedTuple):
         return self.to([*self.at[:axis], index, *self.at[axis + 1 :]])
 
 
+def whole_place(shape: Shape) -> tuple[list[Axis], Place]:
+    """An axis for each size, and the place that runs over them."""
+    axes = [Axis(number, size) for number, size in enumerate(shape)]
+    return axes, Place(tuple(Index() if axis.extent == ONE else Index.of(axis) for axis in axes))
+
+
 class Reduced(NamedTuple):
     """A reduction: where it is asked for, and how many results it has."""
 
@@ -130,21 +136,24 @@ class ProgramBuilder(EpilogueBuilder):
         return self.value(arg, broadcast_place(place, known_shape(arg), known_shape(user)))
 
     def accessing(
-        self, op: str, dtype: str, tensor: int | None, index: Index, guards: Sequence[Within] = ()
-    ) -> int:
+        self, op: str, dtype: str, tensor: int | None, index: Index, guards: Sequence[Within] = (),
+        first: Sequence[int] = (),
+    ) -> int:  # fmt: skip
+        """The step's arguments are `first`, and then those that its index takes."""
         access = Access(tensor, index.plain(), tuple(guards))
         givens = dict.fromkeys(atom for atom in access.atoms() if isinstance(atom, Given))
         places: dict[Atom, Index] = {
-            given: Index.of(replace(given, number=at)) for at, given in enumerate(givens)
+            given: Index.of(replace(given, number=at))
+            for at, given in enumerate(givens, len(first))
         }
         number = self.accesses.setdefault(access.replaced(places), len(self.accesses))
-        return self.add(op, dtype, *(given.number for given in givens), value=number)
+        return self.add(op, dtype, *first, *(given.number for given in givens), value=number)
 
     def store(self, node: Node, place: Place) -> int:
-        step, index = self.value(node, place), flattened(place.at, known_shape(node))
-        access = Access(self._table.enter(node), index.plain())
-        number = self.accesses.setdefault(access, len(self.accesses))
-        return self.add("store", dtype_of(node), step, value=number)
+        return self.stored(node, self.value(node, place), flattened(place.at, known_shape(node)))
+
+    def stored(self, node: Node, step: int, index: Index) -> int:
+        return self.accessing("store", dtype_of(node), self._table.enter(node), index, (), [step])
 
     def index(self, index: Index | Size) -> int:
         """As an int64. With axes in it, it must not be negative."""

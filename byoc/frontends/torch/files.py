@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from tvm import relax
 
 from ...codegen.errors import ByocError, Unsupported
+from ...remainder import writes
 from ..failures import first_line
 from ..shapes import Shapes, fixed_sizes
 from .archive import read_program
@@ -33,6 +34,8 @@ from .report import FallbackRow, listed
 from .sizes import example_size, expression, symbols_of, values_of_symbols
 from .support import Support
 from .tracing import functional_graph
+from .windows import with_one_assignment
+from .writes import changes_an_input
 
 aten = torch.ops.aten
 _COND = torch.ops.higher_order.cond
@@ -50,7 +53,8 @@ def _missing(module: Any) -> list[FallbackRow]:
         for graph in _graphs(module)
         for node in graph.nodes
         if node.op == "call_function" and node.target not in (operator.getitem, _COND)
-        if not (is_arithmetic(node) or is_check(node)) and (reason := support.objection(node))
+        if not (is_arithmetic(node) or is_check(node) or changes_an_input(node))
+        if (reason := support.objection(node))
     ]
 
 
@@ -158,17 +162,11 @@ def _traced(
         examples.add_weight(weight.detach().cpu().contiguous())
     try:
         with torch.no_grad(), examples.tracing(), quietly():
-            module, changed = functional_graph(program.flat_module(), examples.tensors)
+            module = functional_graph(program.flat_module(), examples.tensors)
     except ByocError:
         raise
     except Exception as error:
         raise ByocError(f"PyTorch cannot trace the program: {first_line(error)}") from error
-    if changed:
-        names = [*program.tensors, *weights]
-        raise ByocError(
-            f"the model changes {', '.join(names[at] for at in changed)} in place, which a file "
-            "cannot; if it is in training mode, call its eval() before the export"
-        )
     return module, examples, fixed
 
 
@@ -176,6 +174,9 @@ def import_program(exported: Any, shapes: Shapes) -> tvm.IRModule:
     """A single result is returned bare, as from ONNX."""
     program, weights = Program(exported), weights_of(exported)
     module, examples, fixed = _traced(program, weights, shapes)
+    written = list(filter(changes_an_input, module.graph.nodes))
+    for write in written:
+        with_one_assignment(write.args[1])
     if missing := _missing(module):
         raise ByocError(f"cannot import the operator {listed(missing)}")
     ours = {original: symbol for symbol, original in examples.originals.items()}
@@ -194,10 +195,18 @@ def import_program(exported: Any, shapes: Shapes) -> tvm.IRModule:
     for name, node in zip(program.tensors, inputs, strict=False):
         importer.take(node, name, size_names=shapes.get(name, ()))
     constants: dict[Any, Any] = {}
-    for weight, node in zip(weights.values(), inputs[len(program.tensors) :], strict=True):
-        # Tied weights stay one constant.
-        key = weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
-        if node.users:
+    state: dict[Any, Any] = {}
+    # Tied weights stay one constant.
+    keys = [(w.data_ptr(), w.dtype, w.shape, w.stride()) for w in weights.values()]
+    stored = zip(weights.items(), keys, inputs[len(program.tensors) :], strict=True)
+    for (name, weight), key, node in stored:
+        if any(write.args[0] is node for write in written):
+            if keys.count(key) > 1:
+                raise ByocError(
+                    f"the model changes {name}, which is tied to another of its tensors"
+                )
+            state[node] = constant(weight)
+        elif node.users:
             importer.values[node] = constants[key] = constants.get(key) or Value(constant(weight))
     calls = {node.target for graph in _graphs(module) for node in graph.nodes}
     is_pure, has_branches = calls.isdisjoint(_ASSERTS_A_TENSOR), _COND in calls
@@ -207,6 +216,8 @@ def import_program(exported: Any, shapes: Shapes) -> tvm.IRModule:
             *map(importer.sizes, dict.fromkeys(conditions)),
         ):
             importer.lowering.require(condition)
+        for number, (node, initial) in enumerate(state.items()):
+            importer.values[node] = Value(importer.builder.emit(writes.state(initial, number)))
         if not (results := _add_graph(importer, module)):
             raise ByocError("the model returns no tensor")
         importer.give(results, bare=True)

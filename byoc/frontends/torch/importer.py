@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from tvm import relax
 
 from ...codegen.errors import Unsupported
+from ...remainder import writes
 from ...rewrites.bodies import graph_of
 from ..failures import abandoned_on_error, first_line
 from ..ordering import with_sizes_first
@@ -68,7 +69,8 @@ class Importer:
         self.lowering = Lowering(self.builder, self.sizes, beside_pytorch)
         self.values: dict[Any, Any] = {}
         self._params: list[Any] = []
-        self._orders: dict[Any, Order] = {}
+        self._taken: dict[Any, tuple[Any, Order]] = {}
+        self._written: list[tuple[Any, Any]] = []
         self._result: Any = None
 
     def take_symbols(self, symbols: Sequence[Any]) -> None:
@@ -85,7 +87,7 @@ class Importer:
         given = {axis: word for axis, word in enumerate(size_names) if isinstance(word, str)}
         shape = [self.sizes.define(tensor.shape[a], given.get(a, f"{name}_{a}")) for a in axes]
         self._params.append(relax.Var(name, relax.TensorType(shape, dtype_name(tensor.dtype))))
-        self.values[node], self._orders[node] = Value(self._params[-1]), order
+        self.values[node], self._taken[node] = Value(self._params[-1]), (self._params[-1], order)
 
     @contextmanager
     def body(
@@ -94,7 +96,7 @@ class Importer:
         builder = self.builder
         with builder.function("main", self._params, attrs or {}, pure=pure):
             with abandoned_on_error(builder), builder.dataflow() if dataflow else nullcontext():
-                for node, order in self._orders.items():
+                for node, (_, order) in self._taken.items():
                     if order is not None:
                         declared = relax.op.permute_dims(self.expr(node), inverse(order))
                         self.values[node] = Value(builder.emit(declared))
@@ -111,6 +113,9 @@ class Importer:
             # A copy from the GPU that is made during the trace would be fake.
             with unset_fake_temporarily():
                 self.values[node] = Value(data=data.cpu())
+        elif node.target is aten.copy_.default and node.args[0].op == "placeholder":
+            self._write(*node.args)
+            self.values[node] = self.values[node.args[0]] = self.values[node.args[1]]
         elif node.target is operator.getitem:
             parts = self.values[node.args[0]]
             self.values[node] = parts[node.args[1]] if node.users else None
@@ -124,6 +129,12 @@ class Importer:
             except Exception as error:
                 raise Unsupported(f"TVM cannot express it: {first_line(error)}") from error
 
+    def _write(self, target: Any, value: Any) -> None:
+        """The function leaves one node's value in the memory of another."""
+        tensor, order = self._taken.get(target) or (self.expr(target), None)
+        new = self.expr(value)
+        self._written.append((tensor, relax.op.permute_dims(new, order) if order else new))
+
     def mark(self) -> str:
         """Names a place among the bindings. `finish` drops it."""
         return str(self.builder.emit(relax.Tuple([])).name)
@@ -136,10 +147,14 @@ class Importer:
         """The results, as a tuple; with `bare`, a single one as itself."""
         fields = list(values)
         self._result = fields[0] if bare and len(fields) == 1 else relax.Tuple(fields)
+        if self._written:
+            self._result = writes.returning(self._result, self._written)
 
     def finish(self) -> tvm.IRModule:
         mod = relax.transform.DeadCodeElimination()(self.builder.get())
         blocks = mod["main"].body.blocks
         if len(blocks) == 1 and isinstance(blocks[0], relax.DataflowBlock):
             mod["main"] = with_sizes_first(mod["main"])
+        if self._written:
+            mod["main"] = mod["main"].with_attr(writes.ATTRIBUTE, True)
         return mod

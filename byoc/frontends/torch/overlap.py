@@ -4,6 +4,7 @@ A functional graph reads all its inputs before it changes any, and PyTorch does 
 inputs that lay apart come to overlap.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,8 +23,9 @@ def _span(tensor: Any) -> range:
 
 def changes_shared_memory(args: Sequence[Any], changed: Iterable[int]) -> bool:
     storages = list(map(_storage, args))
+    counts = Counter(storages)
     for at in changed:
-        if at < len(args) and storages[at] and storages.count(storages[at]) > 1:
+        if at < len(args) and storages[at] and counts[storages[at]] > 1:
             own = _span(args[at])
             sharers = (
                 n for n, storage in enumerate(storages) if n != at and storage == storages[at]

@@ -14,6 +14,7 @@ from .lowering import tensors_in
 from .report import FallbackRow
 from .sizes import symbols_of
 from .support import MOVES, Support, device_of, is_view
+from .writes import changes_an_input, is_taken
 
 aten = torch.ops.aten
 # Set on a node that only serves the backward pass.
@@ -47,7 +48,7 @@ def is_check(node: Any) -> bool:
 
 def _is_bookkeeping(node: Any, has_gpu: bool) -> bool:
     """Whether it is no work on tensors, so that PyTorch running it is no news."""
-    if is_check(node) or is_view(node) or node.meta.get(FOR_BACKWARD):
+    if is_check(node) or is_view(node) or changes_an_input(node) or node.meta.get(FOR_BACKWARD):
         return True
     tensors = tensors_in([example(n) for n in (node, *node.all_input_nodes)])
     numbers = all(t.ndim == 0 and t.device.type == "cpu" for t in tensors)
@@ -90,7 +91,7 @@ class Plan:
         def objection(node: Any) -> str | None:
             if node.meta.get(FOR_BACKWARD):
                 return "it is kept for the backward pass"
-            reason = refused.get(node) or support.objection(node)
+            reason = refused.get(node) or (None if is_taken(node) else support.objection(node))
             if reason == MOVES and _uploads(node, constants):
                 return None
             if not reason and has_gpu and device_of(node).type == "cpu" and node not in constants:
@@ -133,6 +134,8 @@ class Plan:
             producers = dependencies.producers(needs)
             is_ours = parent(node) in self.imported
             writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+            if is_ours and writes:  # PyTorch's calls that wait may still read the old value
+                writes = node.args[0] in dependencies.needs(waiting)
             if group and (writes or (is_ours and self._ends(group, node, producers, waiting))):
                 steps += [group, *waiting]
                 group, inside, waiting = None, set(), {}

@@ -98,10 +98,17 @@ class _Graphs:
 
 
 class Replayed:
-    """`weights` are the numbers of the arguments that are read where they lie, and not copied."""
+    """`weights` and `written` number the arguments that stay where they lie, uncopied."""
 
-    def __init__(self, function: Callable[..., Any], weights: Sequence[int], device: Any) -> None:
-        self._function, self._weights, self._device = function, weights, device
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        weights: Sequence[int],
+        written: Sequence[int],
+        device: Any,
+    ) -> None:
+        self._function, self._device = function, device
+        self._weights, self._written = sorted({*weights, *written}), written
         self._by_shape: OrderedDict[Any, _Graphs] = OrderedDict()
         self._others: list[int] | None = None
         self._lock = threading.Lock()
@@ -114,7 +121,7 @@ class Replayed:
         with self._lock, torch.cuda.device(self._device), torch.no_grad():
             if torch.cuda.is_current_stream_capturing() or is_watched():
                 return self._function(*args)
-            others = [args[at] for at in self._others]
+            others = [args[at] for at in (*self._others, *self._written)]
             stream = torch.cuda.current_stream().cuda_stream
             key = (stream, *(arg.shape if torch.is_tensor(arg) else arg for arg in others))
             if (graphs := self._by_shape.get(key)) is None:

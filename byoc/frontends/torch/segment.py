@@ -17,6 +17,7 @@ from .layouts import Order, faster_axes, inverse, memory_order
 from .machine import machine_for, options_on
 from .sizes import expression, settled
 from .support import heavy_left
+from .writes import is_taken
 
 _ALIGNMENT = 64  # what TVM's kernels assume
 
@@ -89,6 +90,7 @@ class Segment:
         self._orders = [memory_order(example(node)) for node in tensors]
         self._results = [_Result(example(node)) for node in outputs]
         self._device = device
+        self._written = [tensors.index(node.args[0]) for node in filter(is_taken, nodes)]
         frozen = sum(node in weights for node in tensors) if options.frozen_weights else 0
 
         importer, marks = Importer(beside_pytorch=True), {}
@@ -121,11 +123,15 @@ class Segment:
     def __call__(self, *args: Any) -> list[Any]:
         given = args[self._symbols :]
         name, tensors = "main", self._readable(given)
+        # Where the machine writes to a copy, that goes back afterwards.
+        copies = [at for at in self._written if tensors[at].data_ptr() != given[at].data_ptr()]
         if self._frozen and (prepared := self._frozen.prepared(given, tensors)) is not None:
             name, tensors = name + PREPARED_SUFFIX, prepared
-        if self._symbols:
-            tensors.insert(0, tvm_ffi.Shape(args[: self._symbols]))
-        results = self._machine.results(name, tensors)
+        sizes = [tvm_ffi.Shape(args[: self._symbols])] if self._symbols else []
+        results = self._machine.results(name, [*sizes, *tensors])
+        for at in copies:
+            order = self._orders[at]
+            given[at].data.copy_(tensors[at].permute(inverse(order)) if order else tensors[at])
         return [
             layout.tensor(*result) for layout, result in zip(self._results, results, strict=True)
         ]

@@ -62,12 +62,12 @@ def _check_placement(node: Any) -> None:
         raise Unsupported("its result depends on the values in a tensor")
 
 
-def _strides_are_seen(node: Any) -> bool:
+def strides_are_seen(node: Any) -> bool:
     """By the caller, or by an operator that reads memory by strides of its own."""
     return any(
         user.op == "output"
         or "as_strided" in str(user.target)
-        or ((is_view(user) or user.target is operator.getitem) and _strides_are_seen(user))
+        or ((is_view(user) or user.target is operator.getitem) and strides_are_seen(user))
         for user in node.users
     )
 
@@ -75,7 +75,7 @@ def _strides_are_seen(node: Any) -> bool:
 def _needs_gaps(node: Any) -> bool:
     results = () if is_view(node) else tensors_in(example(node))
     has_gaps = any(not is_dense(r) or expression(r.storage_offset()) != 0 for r in results)
-    return has_gaps and _strides_are_seen(node)
+    return has_gaps and strides_are_seen(node)
 
 
 def _alone(node: Any, beside_pytorch: bool) -> Any:
@@ -137,6 +137,8 @@ class Support:
         """Why a call cannot be imported, or is better left to PyTorch."""
         if not isinstance(node.target, torch._ops.OpOverload):
             return "it is no single operator on tensors"
+        if node.target._schema.is_mutable:
+            return "it writes in place"
         key = _signature(node)
         if key not in self._reasons or node.meta.get("unbacked_bindings"):
             self._reasons[key] = self._find_objection(node, key)

@@ -1,7 +1,7 @@
 """Has AOTAutograd make a functional graph of a model, and keep eager mode's contract around ours.
 
-Its wrappers write to the inputs that the model changes, rebuild results that are views of inputs,
-and connect the results to autograd.
+Its wrappers rebuild results that are views of inputs, connect the results to autograd, and beside a
+backward pass write to the inputs that the model changes.
 """
 
 import copy
@@ -165,17 +165,20 @@ def _marked(function: Callable[..., Any], needed: list[bool], reason: str) -> Ca
 
 
 def _through_aot(module: Any, examples: Sequence[Any], **callbacks: Any) -> Callable[..., Any]:
+    """Without a backward pass, the graph itself writes to the inputs that the model changes."""
+    learns = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
     with kept_whole():
-        return aot_autograd(keep_inference_input_mutations=False, **callbacks)(module, examples)
+        compiler = aot_autograd(keep_inference_input_mutations=not learns, **callbacks)
+        return compiler(module, examples)
 
 
-def functional_graph(module: Any, examples: Sequence[Any]) -> tuple[Any, list[int]]:
-    """Of a model that needs no gradients, with the numbers of the inputs that it changes."""
+def functional_graph(module: Any, examples: Sequence[Any]) -> Any:
+    """Of a model that needs no gradients."""
     found = []
 
     def keep(graph: Any, _examples: Any) -> Any:
         restore_originals(graph)
-        found.append((graph, _changed_inputs()))
+        found.append(graph)
         return make_boxed_func(graph.forward)
 
     _through_aot(module, examples, fw_compiler=keep)

@@ -20,6 +20,7 @@ from .report import Summary, announce, noting
 from .segment import Segment, Untaken
 from .sizes import as_function, expression, solved
 from .support import Support
+from .writes import is_taken, take_over
 
 aten = torch.ops.aten
 # PyTorch's own result may have other strides than its fake one, for which the view was chosen.
@@ -91,6 +92,8 @@ class _Wiring:
                 given = self._call(_named(step.run), *map(self.value, step.inputs))
                 for number, node in enumerate(step.outputs):
                     self._values[node] = self._call(operator.getitem, given, number)
+                for write in filter(is_taken, step.nodes):
+                    self._values[write] = self.value(write.args[0])
             else:
                 self.value(step)
         self._graph.output(fx.node.map_arg(results, self.value))
@@ -113,6 +116,7 @@ class _Assembly:
         self._on_trial = on_trial
         self._plan, self._weights, self._options = plan, weights, options
         self._dependencies = plan.dependencies
+        self._written = {n for w in filter(is_taken, plan.graph.nodes) for n in (w, w.args[0])}
         self._smoothed = smoothed_nodes(plan.graph)
         self._readers: dict[Any, list[Any]] = {}
         for node in plan.graph.nodes:
@@ -123,7 +127,8 @@ class _Assembly:
 
     def _outputs(self, nodes: list[Any]) -> list[Any]:
         inside = set(nodes)
-        return [node for node in nodes if not inside.issuperset(self._readers.get(node, ()))]
+        read = (node for node in nodes if not inside.issuperset(self._readers.get(node, ())))
+        return [node for node in read if not is_taken(node)]
 
     def _segment(self, group: Group) -> _Stage:
         needs, outputs = self._dependencies.needs(group.nodes), self._outputs(group.nodes)
@@ -154,7 +159,8 @@ class _Assembly:
         outputs = self._outputs(nodes)
         function = _Wiring(self._dependencies, inputs).function(steps, outputs)
         weights = [number for number, need in enumerate(inputs) if need in self._weights]
-        return _Stage(nodes, inputs, outputs, Replayed(function, weights, device))
+        written = [number for number, need in enumerate(inputs) if need in self._written]
+        return _Stage(nodes, inputs, outputs, Replayed(function, weights, written, device))
 
     def steps(self) -> list[Any]:
         steps = [self._segment(s) if isinstance(s, Group) else s for s in self._plan.steps]
@@ -203,6 +209,7 @@ def compile_graph(
     inputs = graph.find_nodes(op="placeholder")
     stored = {node for number, node in enumerate(inputs) if number in weights}
     _compile_branches(module, options)
+    take_over(graph, support)
     refused: dict[Any, str] = {}
     while True:
         plan = Plan(graph, support, refused)

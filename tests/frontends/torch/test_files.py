@@ -93,7 +93,6 @@ def test_a_size_that_is_twice_a_symbol(tmp_path):
     [
         (lambda x: x.lgamma() + x.digamma() + x.cummin(0)[0], "lgamma.*digamma.*cummin"),
         (lambda x: F.dropout(x, 0.5), r"native_dropout.*eval\(\)"),
-        (lambda x: x.add_(1) * 2, "changes args_0 in place"),
     ],
 )
 def test_all_that_is_missing_is_named_at_once(tmp_path, function, cause):

@@ -15,7 +15,7 @@ def check_the_second_attempt_connects():
     mirrored = channel.split(0, key=-channel.rank)
     assert mirrored.rank == 1 - channel.rank
     mirrored.barrier()
-    print("restart count", os.environ["TORCHELASTIC_RESTART_COUNT"], flush=True)
+    print(f"restart count {os.environ['TORCHELASTIC_RESTART_COUNT']}", flush=True)
 
 
 channel = Channel(timeout=30)

@@ -11,6 +11,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ....codegen.errors import Unsupported
+from ....patterns.pointwise.writes import ANY_ORDER
 from ...building import dtype_of, provable, shape_of, take
 from .site import Call, Site, converts
 
@@ -104,46 +105,82 @@ def _fills_a_mask(indices: list[Any], values: Any, accumulate: bool) -> bool:
     return len(indices) == 1 and indices[0].dtype == torch.bool and not (values.ndim or accumulate)
 
 
-def _assigns_in_order(
+def _assigns_by_positions(
     call: Call, x: Any, indices: list[Any], values: Any, add: bool = False
 ) -> None:
     if not _fills_a_mask(indices, values, add):
         _by_positions(call, x, indices)
-        axes = [axis for axis, index in enumerate(indices) if index is not None]
-        if axes[-1] - axes[0] >= len(axes):
-            raise Unsupported("its indexed axes are not neighbours")
 
 
-@converts("index_put _unsafe_index_put", _assigns_in_order)
+def _overwriting(site: Site) -> str:
+    """PyTorch leaves open which of several updates of one element stays."""
+    if site.dtype == "float64" or torch.are_deterministic_algorithms_enabled():
+        site.prefer_pytorch(_SERIAL)
+        return "update"
+    return ANY_ORDER
+
+
+def _not_from_the_end(site: Site, indices: Any, size: Any) -> Any:
+    """Those below zero become too large, since a scatter would take them."""
+    indices = site.typed(indices, "int64")
+    is_negative = op.less(indices, site.typed(0, "int64"))
+    return site.emit(op.where(is_negative, site.typed(size, "int64"), indices))
+
+
+def _as_neighbours(site: Site, x: Any, indices: list[Any]) -> list[Any]:
+    """Indexed axes that are no neighbours come first in the values; so they do once all count."""
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    if axes[-1] - axes[0] < len(axes):
+        return indices
+    behind, filled = axes[-1] + 1 - len(axes), []
+    later = behind
+    for index, size in zip(indices[: axes[-1] + 1], shape_of(x), strict=False):
+        later -= index is None
+        own = site.emit(op.arange(0, size, 1, "int64")) if index is None else index
+        filled.append(
+            site.reshape(own, [*shape_of(own), *[1] * (later if index is None else behind)])
+        )
+    return filled
+
+
+def _put(site: Site, x: Any, place: int, rows: Any, values: Any, reduction: str) -> Any:
+    """`x` with `values` at the `rows` of one axis."""
+    shape, count = shape_of(x), math.prod(shape_of(rows))
+    before, after = shape[:place], shape[place + 1 :]
+    values = site.reshape(values, shape_of(values)[-len(shape) + 1 - rows.ty.ndim :] or [])
+    values = site.broadcast(site.cast(values), [*before, *shape_of(rows), *after])
+    places = site.reshape(_not_from_the_end(site, rows, shape[place]), [count, *[1] * len(after)])
+    written = [*before, count, *after]
+    places, values = site.broadcast(places, written), site.reshape(values, written)
+    scattered = op.scatter_elements(x, places, values, place, reduction)
+    return site.reshape(site.emit(scattered), site.shape)
+
+
+@converts("index_put _unsafe_index_put", _assigns_by_positions)
 def _assign(site: Site, x: Any, indices: list[Any], values: Any, accumulate: bool = False) -> Any:
     if indices[0] is not None and dtype_of(mask := indices[0]) == "bool":
         trailing = [1] * (x.ty.ndim - mask.ty.ndim)
         return op.where(site.reshape(mask, [*shape_of(mask), *trailing]), site.cast(values), x)
-    site.prefer_pytorch(_SERIAL)
-    x, flat, place = _with_one_indexed_axis(site, x, indices)
-    shape, count = shape_of(x), math.prod(shape_of(flat))
-    before, after = shape[:place], shape[place + 1 :]
-    values = site.reshape(values, shape_of(values)[-len(shape) + 1 - flat.ty.ndim :] or [])
-    values = site.broadcast(site.cast(values), [*before, *shape_of(flat), *after])
-    places = site.reshape(_checked(site, flat, shape[place]), [count, *[1] * len(after)])
-    written = [*before, count, *after]
-    scattered = op.scatter_elements(
-        x,
-        site.broadcast(places, written),
-        site.reshape(values, written),
-        place,
-        "add" if accumulate else "update",
-    )
-    return site.reshape(site.emit(scattered), site.shape)
+    if accumulate:
+        site.prefer_pytorch(_SERIAL)
+    x, flat, place = _with_one_indexed_axis(site, x, _as_neighbours(site, x, indices))
+    return _put(site, x, place, flat, values, "add" if accumulate else _overwriting(site))
+
+
+@converts("index_copy")
+def _index_copy(site: Site, x: Any, dim: int, indices: Any, values: Any) -> Any:
+    x, indices, values = (_at_least_1d(site, tensor) for tensor in (x, indices, values))
+    return _put(site, x, dim % x.ty.ndim, indices, values, _overwriting(site))
 
 
 def _scattered(site: Site, x: Any, dim: int, indices: Any, source: Any, reduction: str) -> Any:
-    site.prefer_pytorch(_SERIAL)
+    if reduction != ANY_ORDER:
+        site.prefer_pytorch(_SERIAL)
     x, indices = _at_least_1d(site, x), _at_least_1d(site, indices)
     if (source := site.cast(source)).ty.ndim:
         for axis, size in enumerate(shape_of(indices)):
             source = site.window(source, axis, 0, size)
-    places = _checked(site, indices, shape_of(x)[dim])
+    places = _not_from_the_end(site, indices, shape_of(x)[dim])
     updates = site.broadcast(source, shape_of(indices))
     result = op.scatter_elements(x, places, updates, dim % x.ty.ndim, reduction)
     return site.reshape(site.emit(result), site.shape)
@@ -151,7 +188,7 @@ def _scattered(site: Site, x: Any, dim: int, indices: Any, source: Any, reductio
 
 @converts("scatter.src scatter.value scatter_add")
 def _scatter(site: Site, x: Any, dim: int, indices: Any, source: Any) -> Any:
-    reduction = "add" if site.name == "scatter_add" else "update"
+    reduction = "add" if site.name == "scatter_add" else _overwriting(site)
     return _scattered(site, x, dim, indices, source, reduction)
 
 
