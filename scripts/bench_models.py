@@ -3,7 +3,8 @@
 Weights are seeded, so nothing is downloaded. Every contender gets the same weights, inputs and
 mask, and replays as one CUDA graph. They take turns, and the median counts. Each one's result is
 compared with PyTorch's in a wider type. Nothing may fall back to PyTorch, and each build starts
-from empty caches. `frozen` is byoc with `frozen_weights`.
+from empty caches. `frozen` is byoc with `frozen_weights`. The name `steps` stands for decoding steps
+of Llamas, whose floor is the time to read the weights and the cache at the card's peak bandwidth.
 """
 
 import argparse
@@ -35,6 +36,7 @@ from byoc.remainder.tvm_kernels import cuda_target
 from byoc.rewrites import batch_norm
 from examples.models import benchmarks
 from examples.models.architectures import relative_error
+from examples.models.decoding import Step
 from scripts.lib.imported_models import model_names
 from scripts.lib.model_tables import CONTENDERS, print_kernels, print_table, problems_of
 from scripts.lib.timing import autotune_one_at_a_time, median_microseconds
@@ -83,6 +85,8 @@ class Case:
             "size": "x".join(map(str, self.inputs[0].shape)),
             "fuses_attention": benchmarks.fuses_attention(name),
         }
+        if isinstance(self.model, Step) and (card := local_gpu()):
+            self.row["floor"] = self.model.least_bytes() / card.bandwidth
         self.replays: dict[str, Callable[[], Any]] = {}
         self._kept: dict[str, Any] = {}
         result = self.model(*self.inputs)

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from . import architectures, seeding
+from . import architectures, decoding, seeding
 from .architectures import ARCHITECTURES, UNMASKED
 from .catalogue import MODELS
+from .decoding import STEPS
 
 NAMES = (*ARCHITECTURES, *MODELS)
 SIZES = ("latency", "throughput")
@@ -55,6 +56,8 @@ def seeded(
     channels_last: bool = False,
 ) -> Case:
     """In its benchmark's dtype. The weights are drawn on `device`, and so differ between them."""
+    if name in STEPS:
+        return decoding.seeded(name, tiny, device)
     module = _module(name, tiny, device, attention)
     inputs = tuple(x.to(device) for x in _inputs(name, module, size, tiny))
     return _laid_out(name, module, inputs, channels_last)
@@ -62,5 +65,8 @@ def seeded(
 
 def hollow(name: str, size: str = "throughput", tiny: bool = False) -> Case:
     """To import, not to run: its weights lie on the CPU unwritten, and so take no memory."""
+    if name in STEPS:
+        step, given = decoding.seeded(name, tiny, "meta")
+        return step.to_empty(device="cpu"), tuple(torch.ones_like(x, device="cpu") for x in given)
     module = _module(name, tiny, "meta", None).to_empty(device="cpu")
     return _laid_out(name, module, _inputs(name, module, size, tiny), False)

@@ -47,7 +47,8 @@ def _is_copied(node: Node) -> bool:
     """Whether each of its readers had better compute it than read it."""
     if node.op == "astype" and node.args[0].dtype in DTYPES:
         return DTYPES[str(node.dtype)].bytes >= DTYPES[str(node.args[0].dtype)].bytes
-    return node.op in _COPIED
+    is_a_position = node.op in ("add", "subtract") and node.dtype == "int64" and _count(node) <= 64
+    return node.op in _COPIED or is_a_position
 
 
 def _instructions(node: Node) -> int:

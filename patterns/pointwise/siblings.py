@@ -49,10 +49,10 @@ def _joined(region: Region, other: Region, graph: Graph) -> Region:
 def with_siblings(region: Region, graph: Graph, alone: Callable[[Node], Region | None]) -> Region:
     """`alone` gives the region that would end in a binding."""
     sources, root, whole, count = _sources(region), region.outputs[-1], region, 1
-    # A sibling lies behind what both read.
+    # A sibling lies behind what both read, unless it is a counter.
     first = max(
         root.index - _REACH,
-        min((n.index for n in region.inputs() if n.index >= 0), default=root.index),
+        min((n.index for n in region.inputs() if n.index >= 0), default=-1),
     )
     for node in reversed(graph.nodes[first + 1 : root.index]):
         if count < _MOST_PROGRAMS and _is_settled(node) and node not in whole.core:

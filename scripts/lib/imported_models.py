@@ -10,11 +10,13 @@ import byoc
 from byoc.frontends.torch import segment
 from byoc.frontends.torch.report import Summary
 from examples.models import benchmarks
+from examples.models.decoding import STEPS
 
 
 def model_names(parser: argparse.ArgumentParser, given: Sequence[str]) -> Sequence[str]:
-    """All of them if none is given."""
-    if unknown := set(given) - set(benchmarks.NAMES):
+    """All architectures if none is given. `steps` stands for all decoding steps."""
+    given = [each for name in given for each in (STEPS if name == "steps" else [name])]
+    if unknown := set(given) - {*benchmarks.NAMES, *STEPS}:
         parser.error(f"there is no model {', '.join(sorted(unknown))}")
     return given or benchmarks.NAMES
 

@@ -61,6 +61,9 @@ def print_table(rows: list[Row]) -> None:
     for contender, title in CONTENDERS.items():
         table |= _column(f"{title} µs", ".0f", figures(contender, "microseconds"))
     table |= _column("speed-up", ".2f", speed_ups)
+    times = zip(rows, figures("byoc", "microseconds"), strict=True)
+    shares = [row["floor"] / ours if ours and "floor" in row else None for row, ours in times]
+    table |= _column("floor over byoc", ".0%", shares)
     table |= _column("byoc error", ".1e", figures("byoc", "error"))
     table |= _column("of eager's", ".2f", [_limited(row, "error") for row in rows])
     table |= _column("byoc MiB", ".0f", figures("byoc", "peak_mib"))
