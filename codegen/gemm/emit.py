@@ -19,16 +19,13 @@ def _accumulator(spec: GemmSpec) -> str:
     return "S32" if DTYPES[spec.a_dtype].computes_as == "int" else "F32"
 
 
-def _wgmma_width(spec: GemmSpec, kernel: Kernel) -> int:
-    return kernel.tile_m if kernel.schedule == "swapped" else kernel.tile_n * spec.products
-
-
 def _hopper_config(spec: GemmSpec, kernel: Kernel) -> list[str]:
     sides = [(spec.a_dtype, spec.a.k_major), (spec.b_dtype, spec.weights[0].k_major)]
     if kernel.schedule == "swapped":
         sides.reverse()
     types = _accumulator(spec) + "".join(MMA_NAMES[dtype] for dtype, _ in sides)
-    atom = f"MMA_64x{_wgmma_width(spec, kernel)}x{32 // spec.element_bytes}_{types}_SS"
+    atom = f"MMA_64x{kernel.wgmma_width(spec)}x{32 // spec.element_bytes}_{types}"
+    atom += "_RS" if spec.exact else "_SS"
     if spec.element_bytes == 2:
         majors = (f"gmma::Major::{'K' if k_major else 'MN'}" for _, k_major in sides)
         atom += f"<{', '.join(majors)}>"
@@ -38,6 +35,7 @@ def _hopper_config(spec: GemmSpec, kernel: Kernel) -> list[str]:
         f"using Atom = gmma::{atom};",
         constants("auto", kSchedule=f"Schedule::k{kernel.schedule.capitalize()}"),
         constants("int", kStoreColumns=kernel.store_columns(spec)),
+        constants("bool", kExact=spec.exact),
     ]
 
 
@@ -80,7 +78,7 @@ def kernel_code(
     if kernel.uses_tma:
         config += _hopper_config(spec, kernel)
         preamble += "\nusing namespace byoc::hopper;\n"
-        if _wgmma_width(spec, kernel) not in _COMMON_WGMMA_WIDTHS:
+        if kernel.wgmma_width(spec) not in _COMMON_WGMMA_WIDTHS:
             preamble = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" + preamble
     elif loop == "multistage":
         config += _multistage_config(spec, kernel)
@@ -91,7 +89,7 @@ def kernel_code(
         tma=kernel.uses_tma,
         tile_m=kernel.tile_m,
         tile_n=kernel.tile_n,
-        threads=kernel.threads,
+        threads=kernel.threads(spec),
         stage_bytes=kernel.stage_bytes(spec),
         other_shared_bytes=kernel.other_shared_bytes(spec),
         element_bytes=spec.element_bytes,
@@ -102,6 +100,7 @@ def kernel_code(
         operands=len(spec.outputs[0].operands),
         a_k_major=spec.a.k_major,
         b_k_major=spec.weights[0].k_major,
+        tf32=spec.tf32,
     ).replace(", .element_bytes", ",\n     .element_bytes")
     return DeviceCode(
         name,

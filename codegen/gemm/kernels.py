@@ -13,7 +13,6 @@ HOPPER_SCHEDULES = ("single", "cooperative", "pingpong", "swapped")
 _HOPPER_SHARED_BYTES = 227 * 1024
 _SMALLEST_AMPERE_SHARED_BYTES = 99 * 1024
 _MAX_STAGES = 16
-_BARRIER_BYTES = 8 * (2 * _MAX_STAGES + 1)
 _STORE_ROWS_PER_WARP = 2 * 16
 _ENOUGH_STAGES = 4
 
@@ -61,30 +60,35 @@ class Kernel:
         """How a multistage kernel's warps divide its tile."""
         return (2, 4) if self.tile_n >= 128 else (4, 2) if self.tile_m >= 128 else (2, 2)
 
-    @property
-    def threads(self) -> int:
+    def wgmma_width(self, spec: GemmSpec) -> int:
+        return self.tile_m if self.schedule == "swapped" else self.tile_n * spec.products
+
+    def threads(self, spec: GemmSpec) -> int:
         if self.uses_tma:
-            return 128 * self.consumers + (128 if self.consumers > 1 else 32)
+            return 128 * self.consumers + (128 if self.consumers > 1 or spec.exact else 32)
         return 1024 if self.schedule == "reference" else 32 * self.warps[0] * self.warps[1]
 
     def stage_bytes(self, spec: GemmSpec) -> int:
         if self.schedule == "reference":
             return 0
-        return (self.tile_m + self.tile_n * spec.products) * DEPTH_BYTES
+        low_parts = self.wgmma_width(spec) if self.uses_tma and spec.exact else 0
+        return (self.tile_m + self.tile_n * spec.products + low_parts) * DEPTH_BYTES
 
     def other_shared_bytes(self, spec: GemmSpec) -> int:
         return self._shared_bytes_beside_stages(spec, self.store_columns(spec)) * self.uses_tma
 
     def _shared_bytes_beside_stages(self, spec: GemmSpec, store_columns: int) -> int:
         rows = 4 * self.consumers * _STORE_ROWS_PER_WARP
-        return rows * store_columns * spec.out_bytes + _BARRIER_BYTES
+        barriers = (2 + spec.exact) * _MAX_STAGES + 1
+        return rows * store_columns * spec.out_bytes + 8 * barriers
 
     def store_columns(self, spec: GemmSpec) -> int:
         """The width of one TMA store: the widest, unless a narrower one frees a needed stage."""
         if not self.uses_tma or self.schedule == "swapped":
             return 0
         widths = [w for w in (64, 32, 16) if self.tile_n % w == 0 and w * spec.out_bytes <= 128]
-        room = _HOPPER_SHARED_BYTES - _ENOUGH_STAGES * self.stage_bytes(spec)
+        # An exact kernel has one more stage in hand: that which is being prepared.
+        room = _HOPPER_SHARED_BYTES - (_ENOUGH_STAGES + spec.exact) * self.stage_bytes(spec)
         fitting = (w for w in widths[:2] if self._shared_bytes_beside_stages(spec, w) <= room)
         return next(fitting, widths[0])
 
@@ -139,27 +143,39 @@ def tma_strides(spec: GemmSpec) -> list[Size]:
 
 def hopper_can_run(spec: GemmSpec, arch: str) -> bool:
     """Whether TMA and WGMMA take the spec, at least for some values of its symbols."""
-    if arch != HOPPER or (spec.a_dtype == "float32" and not spec.tf32):
+    if arch != HOPPER:
         return False
-    # WGMMA transposes 16-bit operands only.
-    if spec.element_bytes != 2 and not (spec.a.k_major and spec.weights[0].k_major):
+    # WGMMA transposes 16-bit operands only, and exact kernels do it as they take numbers apart.
+    transposes = spec.element_bytes == 2 or spec.exact
+    if not transposes and not (spec.a.k_major and spec.weights[0].k_major):
         return False
     return all(stride.symbols or stride.factor % 16 == 0 for stride in tma_strides(spec))
 
 
+def _suits_the_sums(spec: GemmSpec, kernel: Kernel) -> bool:
+    """Sums that are added up outside the tensor cores need more registers, and no pingpong."""
+    width = kernel.tile_n * spec.products
+    if spec.exact:
+        # Three sets of accumulators, and both parts of what each instruction has on its rows.
+        sums = kernel.tile_m // kernel.teams * width // 128
+        registers = 3 * sums + 64 * sums // kernel.wgmma_width(spec)
+        return kernel.schedule != "pingpong" and kernel.teams < 3 and registers <= 176
+    # FP8 needs a second set of accumulators, and two warp groups to hide their adding.
+    registers = (kernel.tile_m // kernel.teams + 64) * width // 128
+    most = 128 if kernel.teams == 3 else 192
+    return spec.a_dtype not in FP8 or (kernel.schedule != "pingpong" and registers <= most)
+
+
 def _hopper_kernels(spec: GemmSpec) -> Iterator[Kernel]:
+    square = DEPTH_BYTES // spec.element_bytes  # the box of an operand that is not K-major
     for schedule, tiles in _HOPPER_TILES.items():
         for tile_m, width in tiles:
             tile_n = width // spec.products
-            rows_step = 8 if spec.a.k_major else 64
-            columns_step = 16 if spec.weights[0].k_major and schedule != "swapped" else 64
-            if tile_m % rows_step or tile_n % columns_step:
+            rows_step = 8 if spec.a.k_major else square
+            columns_step = 16 if spec.weights[0].k_major else square
+            if tile_m % rows_step or tile_n % (64 if schedule == "swapped" else columns_step):
                 continue
-            # FP8 needs a second set of accumulators, and two warp groups to hide their adding.
-            kernel = Kernel(schedule, tile_m, tile_n)
-            registers = (tile_m // kernel.teams + 64) * width // 128
-            most = 128 if kernel.teams == 3 else 192
-            if spec.a_dtype not in FP8 or (schedule != "pingpong" and registers <= most):
+            if _suits_the_sums(spec, kernel := Kernel(schedule, tile_m, tile_n)):
                 yield kernel
 
 
@@ -167,9 +183,7 @@ def kernels_for(spec: GemmSpec, tma: bool) -> list[Kernel]:
     if tma:
         return list(_hopper_kernels(spec))
     # fp32 holds each fragment three times, which leaves no registers for the largest tile.
-    tiles = (
-        _MULTISTAGE_TILES[1:] if spec.a_dtype == "float32" and not spec.tf32 else _MULTISTAGE_TILES
-    )
+    tiles = _MULTISTAGE_TILES[1:] if spec.exact else _MULTISTAGE_TILES
     return [Kernel("multistage", tile_m, width // spec.products) for tile_m, width in tiles]
 
 

@@ -25,6 +25,7 @@ class Launches(NamedTuple):
     pingpong: Any
     swapped: Any
     fp8: Any
+    exact: Any
     stages: Any
     fast_is_m: Any
     fast_is_long: Any
@@ -49,6 +50,7 @@ def describe(problem: GemmSpec, choices: list[Choice]) -> Launches:
     kinds = problem.operand_kinds(problem.outputs[0])
     common = {
         "fp8": problem.a_dtype in FP8,
+        "exact": problem.exact,
         "moved": problem.moved_bytes() / 1024,
         "instructions": instruction_count(problem.epilogue),
         "full_operands": sum(by_row and by_column for _, by_row, by_column in kinds),

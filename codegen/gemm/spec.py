@@ -91,6 +91,11 @@ class GemmSpec(Spec):
     def out_bytes(self) -> int:
         return DTYPES[self.out_dtype].bytes
 
+    @property
+    def exact(self) -> bool:
+        """Whether each product takes three in TF32, to keep fp32's accuracy."""
+        return self.a_dtype == "float32" and not self.tf32
+
     def operand_kinds(self, output: Output) -> list[tuple[str, bool, bool]]:
         """Each operand's dtype, and whether it varies by row and by column."""
         return [

@@ -133,11 +133,26 @@ def test_fast_forms_are_right_to_one_rounding_for_every_input(dtype, name):
     assert np.isnan(got[np.isnan(wide)].astype(np.float32)).all()
 
 
-def test_fp32_keeps_infinities_and_nan():
-    mod = module(product, (16, 8), (8, 16), dtype="float32")
-    a, w = np.ones((16, 8), "float32"), np.ones((8, 16), "float32")
-    a[0, 0], a[1, 1], a[2, 2] = np.inf, -np.inf, np.nan
-    np.testing.assert_array_equal(Runner(byoc.compile(mod))(a, w)[0], a @ w)
+@both_families
+@pytest.mark.parametrize("body", [linear, product])
+def test_fp32_keeps_special_values_and_its_accuracy(body, arch):
+    size = 512
+    run = Runner(byoc.compile(module(body, *[(size, size)] * 2, dtype="float32"), arch))
+
+    def multiply(a, w):
+        return run(a, w.T.copy() if body is linear else w)[0]
+
+    ones, odd = np.ones((2, size, size), "float32")
+    odd[3:] = 0
+    odd[:6, 0] = np.inf, -np.inf, np.nan, 1.5 * 2.0**127, 2.0**-120, 0
+    odd.view("uint32")[5, 0] = 0x7F800001  # a NaN whose high part is an infinity
+    wanted = np.broadcast_to(odd[:, :1], odd.shape)
+    np.testing.assert_array_equal(multiply(odd, ones), wanted)
+    np.testing.assert_array_equal(multiply(ones, odd.T.copy()), wanted.T)
+
+    # Terms of one sign show a sum that is rounded towards zero.
+    a, w = np.random.default_rng(0).random((2, size, size), "float32")
+    np.testing.assert_allclose(multiply(a, w), a.astype("float64") @ w, rtol=1.5e-6)
 
 
 @both_families

@@ -47,12 +47,17 @@ def test_every_type_and_form_compiles(arch):
 
 
 @pytest.mark.parametrize(
-    "kernel",
-    [Kernel("cooperative", 192, 192), Kernel("pingpong", 128, 128), Kernel("swapped", 16, 64)],
+    ("name", "kernel"),
+    [
+        ("residual_relu", Kernel("cooperative", 192, 192)),
+        ("residual_relu", Kernel("pingpong", 128, 128)),
+        ("residual_relu", Kernel("swapped", 16, 64)),
+        ("fp32_deep", Kernel("cooperative", 128, 96)),
+    ],
     ids=str,
 )
-def test_wgmma_is_pipelined_and_nothing_spills(kernel, tmp_path):
-    spec = only_spec(CASES["residual_relu"].module())
+def test_wgmma_is_pipelined_and_nothing_spills(name, kernel, tmp_path):
+    spec = only_spec(CASES[name].module())
     (tmp_path / "k.ptx").write_text(compilers.ptx(kernel_code(spec, kernel, HOPPER).source, HOPPER))
     command = [compilers.find_nvcc().path, "-cubin", f"-arch={HOPPER}", "-Xptxas=-v", "k.ptx"]
     said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
@@ -78,6 +83,13 @@ def test_a_symbolic_size_picks_among_kernels():
 def test_a_symbolic_stride_keeps_a_kernel_that_needs_no_alignment():
     chosen = plan(only_spec(CASES["symbolic_depth"].module()), "sm_90a")
     assert chosen.unaligned.kernel.schedule == "multistage"
+
+
+@pytest.mark.parametrize("body", [linear, product])
+def test_exact_fp32_takes_wgmma_in_either_layout(body):
+    spec = only_spec(module(body, (1024, 768), (768, 768), dtype="float32"))
+    ((_, choice),) = plan(spec, HOPPER).choices
+    assert "TF32TF32_RS" in kernel_code(spec, choice.kernel, HOPPER).source
 
 
 def test_an_unaligned_output_still_loads_by_tma():

@@ -23,6 +23,8 @@ FORMS = {
     "gated": (lambda a, w, u: nn.silu(linear(a, w)) * linear(a, u), "mk nk nk", "bfloat16", 4),
     "gated_by_columns": (lambda a, w, u: nn.relu(mm(a, w)) * mm(a, u), "mk kn kn", "float16", 4),
     "shared_input": (lambda a, w, u: (linear(a, w), linear(a, u)), "mk nk nk", "float16", 8),
+    "fp32": (lambda a, w, r: linear(a, w) + r, "mk nk mn", "float32", 3),
+    "fp32_transposed": (lambda a, w: mm(t(a), w), "km kn", "float32", 4),
     "fp8": (lambda a, w: mm(a, t(w), "bfloat16"), "mk nk", E4M3, 3),
     "int8": (lambda a, w: mm(a, t(w), "int32"), "mk nk", "int8", 7),
     "byte_output": (lambda a, w: op.astype(linear(a, w), E4M3), "mk nk", "float16", 5),

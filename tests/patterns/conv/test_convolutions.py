@@ -174,7 +174,7 @@ def test_which_kernels_serve():
     assert type(only_spec(CASES["1x1"][0])) is type(only_spec(CASES["patches"][0])) is GemmSpec
     specs = {name: only_spec(mod) for name, (mod, _) in CASES.items()}
     others = {n for n, s in specs.items() if isinstance(s, ConvSpec) and not uses_tma(s, "sm_90a")}
-    assert others == {"two channels", "one channel", "long stride", "fp32", "fp32 stem"}
+    assert others == {"two channels", "one channel", "long stride", "fp32 stem"}
 
 
 @pytest.mark.parametrize(

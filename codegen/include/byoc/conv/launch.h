@@ -33,13 +33,13 @@ class Im2col {
 
   template <class P>
   void describe(const Matrices& matrices, P& p) const {
-    const bool tma = matrices.shape.tma;
+    const bool tma = matrices.shape.tma, tf32 = matrices.shape.tf32;
     // With TMA the problem's K is that of one tap.
     p.source = window_of(y_, x_, tma ? p.depth_tiles : channels_);
     if (tma) {
       p.depth_tiles *= y_.taps * x_.taps;
       matrices.for_panels(p.m, matrices.shape.tile_m, matrices.halved.left, matrices.maps,
-                          [&](CUtensorMap* map, int rows) { encode(map, rows); });
+                          [&](CUtensorMap* map, int rows) { encode(map, rows, tf32); });
     }
     const int64_t bits = pixel_ * element_bytes_ | 16;
     p.a = {data_, pixel_, {}, static_cast<int>(bits & -bits)};
@@ -47,7 +47,7 @@ class Im2col {
   }
 
  private:
-  void encode(CUtensorMap* map, int box_rows) const {
+  void encode(CUtensorMap* map, int box_rows, bool tf32) const {
     const cuuint64_t bytes = element_bytes_;
     const cuuint64_t sizes[4] = {cuuint64_t(channels_), cuuint64_t(x_.size), cuuint64_t(y_.size),
                                  cuuint64_t(images_)};
@@ -56,7 +56,7 @@ class Im2col {
     const int lower[2] = {int(-x_.before), int(-y_.before)};
     const int upper[2] = {int(x_.after - x_.reach()), int(y_.after - y_.reach())};
     const cuuint32_t steps[4] = {1, cuuint32_t(x_.stride), cuuint32_t(y_.stride), 1};
-    BYOC_CUDA(cuTensorMapEncodeIm2col, map, tma_type(element_bytes_, /*input=*/true), 4,
+    BYOC_CUDA(cuTensorMapEncodeIm2col, map, tma_type(element_bytes_, /*input=*/tf32), 4,
               const_cast<void*>(data_), sizes, strides, lower, upper, kDepthBytes / bytes, box_rows,
               steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

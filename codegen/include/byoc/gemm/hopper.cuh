@@ -8,6 +8,7 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "byoc/gemm/hopper/exact.cuh"
 #include "byoc/gemm/hopper/split.cuh"
 #include "byoc/gemm/hopper/store.cuh"
 
@@ -21,6 +22,7 @@ struct Barriers {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
   cutlass::arch::ClusterBarrier empty[kMaxStages];
   cutlass::arch::ClusterTransactionBarrier sums;
+  cutlass::arch::ClusterBarrier prepared[kMaxStages];  // only exact kernels have room for these
 };
 
 struct RingPosition {
@@ -39,6 +41,7 @@ template <class T>
 struct Block {
   using Source = typename T::Source;
   using Queue = typename T::Scheduler::template Queue<typename T::Params>;
+  using Sums = std::conditional_t<T::kExact, ExactAccumulators<T>, Accumulators<T>>;
 
   const typename T::Maps& maps;
   const typename T::Params& p;
@@ -64,6 +67,7 @@ struct Block {
       for (int stage = warp; stage < p.stages; stage += kWarps) {
         barriers.full[stage].init(1);
         barriers.empty[stage].init(T::kTeams * 4 * (p.multicast ? 2 : 1));
+        if constexpr (T::kExact) barriers.prepared[stage].init(kPreparingWarps);
       }
       if (warp == kWarps - 1) SplitSum<T>(p, barriers.sums).prepare();
       cutlass::arch::fence_barrier_init();
@@ -137,6 +141,19 @@ struct Block {
     let_next_kernel_start();
   }
 
+  BYOC_DEVICE void prepare(Queue queue, int warp) const {
+    RingPosition ring;
+    while (!queue.done()) {
+      const Work work = queue.take();
+#pragma unroll 1
+      for (int k = work.first; k < work.last; ++k, ring.advance(p.stages)) {
+        barriers.full[ring.stage].wait(ring.phase);
+        ExactColumns<T>::prepare(stages + ring.stage * T::kStageBytes, warp);
+        if (threadIdx.x % 32 == 0) barriers.prepared[ring.stage].arrive();
+      }
+    }
+  }
+
   BYOC_DEVICE void release(int stage) const {
     const int lane = threadIdx.x % 32;
     if (p.multicast) {
@@ -148,16 +165,21 @@ struct Block {
 
   // `ending` runs a memory latency ahead of the last MMA, and `issued` once that is on its way.
   template <class Ending, class Issued>
-  BYOC_DEVICE void multiply(Accumulators<T>& acc, const Work& work, RingPosition& ring, int team,
+  BYOC_DEVICE void multiply(Sums& acc, const Work& work, RingPosition& ring, int team,
                             Ending ending, Issued issued) const {
     const uint32_t base = descriptor_address(stages);
     int k = work.first, reading = -1;
     auto run_to = [&](int last) {
 #pragma unroll 1
       for (; k < last; ++k, ring.advance(p.stages)) {
-        barriers.full[ring.stage].wait(ring.phase);
+        (T::kExact ? barriers.prepared[ring.stage] : barriers.full[ring.stage]).wait(ring.phase);
         const uint32_t stage = base + ring.stage * T::kStageBytes;
-        if constexpr (kIsFp8<typename T::Element>) {
+        if constexpr (T::kExact) {
+          acc.multiply(stages + ring.stage * T::kStageBytes, team, [&] {
+            if (reading >= 0) release(reading);
+          });
+          reading = ring.stage;
+        } else if constexpr (kIsFp8<typename T::Element>) {
           acc.multiply_and_promote(stage, team, [&] { release(ring.stage); });
         } else {
           acc.multiply(stage, team);
@@ -167,7 +189,7 @@ struct Block {
         }
       }
     };
-    constexpr int kCyclesPerStage = T::kTileM * T::kTileN * T::kProducts / 32;
+    constexpr int kCyclesPerStage = T::kTileM * T::kTileN * T::kProducts / 32 * (T::kExact ? 3 : 1);
     run_to(work.last - 1 - kMemoryLatencyCycles / kCyclesPerStage);
     ending();
     run_to(work.last);
@@ -188,7 +210,7 @@ struct Block {
         ring.skip(kIsUneven<typename T::Params> ? work.last : p.depth_tiles, p.stages);
         continue;
       }
-      Accumulators<T> acc;
+      Sums acc;
       Tile tile;
       OperandWindow<T> window(p, operands, tile, writer.first_row());
       if (T::kPingpong && turn > 0) cutlass::arch::NamedBarrier::sync(256, group);
@@ -226,6 +248,7 @@ BYOC_DEVICE void gemm(const typename T::Maps& maps, const typename T::Params& p,
       block.produce(queue);
     } else {
       block.wait_for_barriers();
+      if constexpr (T::kExact) block.prepare(queue, warp - kProducerWarp - 1);
     }
     __syncwarp();
     if (splits || p.multicast) meet_cluster();

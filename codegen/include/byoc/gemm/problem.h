@@ -37,6 +37,7 @@ struct KernelShape {
   int store_columns;  // of one TMA store; 0 if the kernel stores without TMA
   int groups, products, operands;
   bool a_k_major, b_k_major;
+  bool tf32;  // TMA rounds fp32 operands as it loads them
 
   int weights() const { return groups * products; }
 };

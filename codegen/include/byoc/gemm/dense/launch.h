@@ -39,7 +39,7 @@ struct Matrices {
     const Mode lines{k_major ? extent : k, matrix.leading};
     const Mode batch = joined_batch(call, matrix, matrix.leading);
     const TiledTensor tensor{
-        matrix.data, shape.element_bytes, /*input=*/true, k_major ? k : extent, lines, batch};
+        matrix.data, shape.element_bytes, /*input=*/shape.tf32, k_major ? k : extent, lines, batch};
     const int depth = kDepthBytes / shape.element_bytes;
     auto with_box = [&](CUtensorMap* to, int box_lines) { tensor.encode(to, depth, box_lines); };
     if (k_major) {

@@ -23,7 +23,10 @@ struct Panel {
     return {short_box && first > 0 ? edge : map, first, lines, batch, halved && !short_box};
   }
 
-  BYOC_DEVICE int bytes() const { return (KMajor ? lines : (lines + 63) / 64 * 64) * kDepthBytes; }
+  // The boxes of a panel that is not K-major are square.
+  BYOC_DEVICE int bytes() const {
+    return (KMajor ? lines : (lines + Depth - 1) / Depth * Depth) * kDepthBytes;
+  }
 
   template <class Copy>
   BYOC_DEVICE void for_boxes(int depth_tile, int half, Copy copy) const {
@@ -32,9 +35,9 @@ struct Panel {
         copy(half * Extent / 2 * kDepthBytes, depth_tile * Depth, first + half * Extent / 2);
     } else {
 #pragma unroll
-      for (int block = 0; block < Extent / 64; ++block) {
-        if (block * 64 >= lines) break;
-        copy((block * Depth + half * Depth / 2) * 128, first + block * 64,
+      for (int block = 0; block < Extent / Depth; ++block) {
+        if (block * Depth >= lines) break;
+        copy((block * Depth + half * Depth / 2) * 128, first + block * Depth,
              depth_tile * Depth + half * Depth / 2);
       }
     }

@@ -51,7 +51,10 @@ class OperandWindow {
   static constexpr int kOtherRegisters = 30 + 4 * Reader::kCount;
   static constexpr int kSpare = T::kConsumerRegisters - kOtherRegisters - T::kRegisters;
   static constexpr int kSpanRegisters = Reader::kCount ? Reader::kSpanRegisters : 1;
-  static constexpr int kPartial = kIsFp8<typename T::Element> ? T::kProducts * T::kWidth / 2 : 0;
+  // What the main loop holds beside the accumulators.
+  static constexpr int kPartial = T::kExact                     ? 2 * T::kRegisters + 32
+                                  : kIsFp8<typename T::Element> ? T::kProducts * T::kWidth / 2
+                                                                : 0;
   static constexpr int kFitting = (kSpare - kPartial) / kSpanRegisters;
   static constexpr int kEarly = kFitting < 0 ? 0 : kFitting < kSpans ? kFitting : kSpans;
 

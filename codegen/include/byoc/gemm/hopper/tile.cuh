@@ -16,11 +16,12 @@ enum class Schedule {
 };
 
 // `Config` gives Atom, ElementA, kTileM, kTileN, kSchedule, kAKMajor, kBKMajor, kGroups,
-// Scheduler, Source and kStoreColumns: the width of one TMA store of 16 rows.
+// Scheduler, Source, kExact (see exact.cuh) and kStoreColumns: the width of a TMA store.
 template <class Config, class EpilogueType>
 struct Traits : Config {
   using Epilogue = EpilogueType;
   using Params = ParamsOf<Config>;
+  using Config::kExact;
   using Config::kSchedule;
   using Config::kTileM;
   using Config::kTileN;
@@ -34,9 +35,9 @@ struct Traits : Config {
   static constexpr int kTeams = kSchedule != Schedule::kCooperative ? 1 : kTileM == 192 ? 3 : 2;
   static constexpr int kConsumers = kPingpong ? 2 : kTeams;
   // setmaxnreg works on whole warp groups; one consumer has registers enough without it.
-  static constexpr int kThreads = kConsumers * 128 + (kConsumers > 1 ? 128 : 32);
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 56 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 152 : 232;
+  static constexpr int kThreads = kConsumers * 128 + (kConsumers > 1 || kExact ? 128 : 32);
+  static constexpr int kProducerRegisters = kConsumers == 3 || kExact ? 56 : 40;
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 152 : kExact ? 224 : 232;
 
   // A warp group's accumulators: blocks of 64 rows, each `kWidth` columns wide per product.
   static constexpr int kBlocks = (kSwapped ? kTileN : kTileM / kTeams) / 64;
@@ -46,7 +47,8 @@ struct Traits : Config {
   static constexpr int kDepth = kDepthBytes / sizeof(Element);
   static constexpr int kABytes = kTileM * kDepthBytes;
   static constexpr int kBBytes = kTileN * kDepthBytes;
-  static constexpr int kStageBytes = kABytes + kProducts * kBBytes;
+  static constexpr int kLowBytes = !kExact ? 0 : kSwapped ? kABytes : kProducts * kBBytes;
+  static constexpr int kStageBytes = kABytes + kProducts * kBBytes + kLowBytes;
   // Each consumer warp has two.
   static constexpr int kStoreBufferBytes =
       16 * Config::kStoreColumns * sizeof(typename Epilogue::Out);
@@ -105,7 +107,7 @@ struct Accumulators {
     pin(values);
   }
 
- private:
+ protected:
   // One instruction covers a part. Gate and up lie side by side in it, unless swapped.
   static constexpr int kParts = T::kBlocks * (T::kSwapped ? T::kProducts : 1);
   static constexpr int kPartRegisters = T::kRegisters / kParts;
@@ -138,12 +140,17 @@ struct Accumulators {
     return kSwizzledDescriptor | low;
   }
 
+  // Where a stage holds the 64 rows of a part's instructions.
+  BYOC_DEVICE static int rows_offset(int team, int part) {
+    if constexpr (!T::kSwapped) return (team * T::kBlocks + part) * kBlockBytes;
+    return T::kABytes + part % T::kProducts * T::kBBytes + part / T::kProducts * kBlockBytes;
+  }
+
   BYOC_DEVICE static void issue(Acc* registers, uint32_t stage, int team, int part, int step,
                                 bool accumulate) {
     uint64_t rows, columns;
     if constexpr (T::kSwapped) {
-      int offset = part % T::kProducts * T::kBBytes + part / T::kProducts * kBlockBytes;
-      rows = descriptor<T::kBKMajor>(stage, T::kABytes + offset, step);
+      rows = descriptor<T::kBKMajor>(stage, rows_offset(team, part), step);
       columns = descriptor<T::kAKMajor>(stage, 0, step);
     } else {
       rows = descriptor<T::kAKMajor>(stage + team * T::kBlocks * kBlockBytes, part * kBlockBytes,
