@@ -9,7 +9,8 @@ from ..toolchain import cache
 from .kernels import Choice, Kernel
 from .plan import Plan
 from .policies import PLAIN, Policies
-from .spec import GemmSpec, Matrix
+from .spec import GemmSpec, Matrix, Norm
+from .thin import ThinChoice
 
 # The other widths are in a header that is slow to parse.
 _COMMON_WGMMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
@@ -111,18 +112,73 @@ def kernel_code(
     )
 
 
-def _matrix(matrix: Matrix) -> str:
-    return strided(matrix.tensor, matrix.batch, matrix.leading)
+def _norm_struct(spec: GemmSpec, norm: Norm) -> str:
+    kinds = [(spec.tensors[vector].dtype, False, True) for vector in norm.vectors]
+    lines = [
+        constants("bool", kCentred=norm.centred),
+        f"using Indices = std::make_integer_sequence<int, {len(kinds)}>;",
+        *epilogue_members(norm.steps, "float", kinds),
+    ]
+    return struct("Norm", lines)
+
+
+def thin_kernel_code(spec: GemmSpec, kernel: Kernel, arch: str) -> DeviceCode:
+    rows = "NormalisedRows<Norm>" if spec.norm else "StreamedRows<Element, kTileM>"
+    config = [
+        f"using Element = {DTYPES[spec.a_dtype].cuda};",
+        constants("int", kTileM=kernel.tile_m, kTileN=kernel.tile_n, kGroups=len(spec.outputs)),
+        f"using Rows = byoc::thin::{rows};",
+        f"using Weights = byoc::thin::DenseWeights<Element, kTileN, {spec.products}>;",
+    ]
+    parts = ['#include "byoc/gemm/thin.cuh"\n']
+    parts += [_norm_struct(spec, spec.norm)] if spec.norm else []
+    body = "\n".join([*parts, struct("Config", config), _epilogue_struct(spec)])
+    name = f"gemm_thin_{kernel.tile_m}x{kernel.tile_n}_{cache.digest(body)[:12]}"
+    shape = fields(
+        tile_n=kernel.tile_n,
+        groups=len(spec.outputs),
+        products=spec.products,
+        operands=len(spec.outputs[0].operands),
+    )
+    return DeviceCode(
+        name,
+        f"{body}\nBYOC_THIN_GEMM({name}, Config, Epilogue)\n",
+        f'byoc::ThinKernel {name}("{name}", {name}_image, "{arch}",\n    {shape});',
+        (name,),
+    )
+
+
+def _thin_arguments(spec: GemmSpec, choice: ThinChoice) -> list[str]:
+    how = fields(
+        warps=choice.warps,
+        stages=choice.stages,
+        stage_bytes=choice.stage_bytes(spec),
+        shared_bytes=choice.shared_bytes(spec),
+        **{name: getattr(choice, name) for name in ("ahead", "lead", "rolling", "chained")},
+    )
+    if spec.norm is None:
+        return [how]
+    vectors = braces(f"t{vector}" for vector in spec.norm.vectors)
+    return [how, braces([f"float({spec.norm.epsilon!r})", vectors])]
+
+
+def _matrix(spec: GemmSpec, matrix: Matrix) -> str:
+    text = strided(matrix.tensor, matrix.batch, matrix.leading)
+    if not matrix.start:
+        return text
+    name, offset = f"t{matrix.tensor}", matrix.start * spec.element_bytes
+    return text.replace(name, f"static_cast<const char*>({name}) + {offset}", 1)
 
 
 def problem_statements(spec: GemmSpec) -> list[str]:
     operands = [strided(o.tensor, o.rows) for output in spec.outputs for o in output.operands]
     widths = braces(output.n for output in spec.outputs)
+    weights = braces(_matrix(spec, weight) for weight in spec.weights)
     return [
         *(f"call.expect_equal_depths({left}, {right});" for left, right in spec.equal_sizes),
         "const byoc::Problem problem{",
         f"    .batch = {spec.batch}, .m = {spec.m}, .k = {spec.k}, .n = {widths},",
-        f"    .a = {_matrix(spec.a)}, .b = {braces(map(_matrix, spec.weights))},",
+        f"    .a = {_matrix(spec, spec.a)}, .b = {weights},",
         f"    .out = {braces(f't{output.tensor}' for output in spec.outputs)},",
         f"    .operands = {braces(operands)}}};",
     ]
@@ -135,13 +191,17 @@ def launches(
     kernels: list[DeviceCode] = []
     body: list[str] = []
 
-    def launch(condition: str | None, choice: Choice) -> None:
-        kernels.append(kernel_code(spec, choice.kernel, arch, policies))
+    def launch(condition: str | None, choice: Choice | ThinChoice) -> None:
+        if isinstance(choice, ThinChoice):
+            kernels.append(thin_kernel_code(spec, choice.kernel, arch))
+            how, *given = _thin_arguments(spec, choice)
+        else:
+            kernels.append(kernel_code(spec, choice.kernel, arch, policies))
+            how = fields(stages=choice.stages, overlap=choice.overlap)
+            given = [policies.scheduler.argument(choice), *filter(None, [policies.source.argument])]
         start = f"if ({condition}) return " if condition else ""
-        how = fields(stages=choice.stages, overlap=choice.overlap)
-        given = filter(None, [policies.scheduler.argument(choice), policies.source.argument])
-        body.append(f"{start}{kernels[-1].name}.launch(call, problem, {how},")
-        body.append(f"    {', '.join(given)});")
+        call = ",\n    ".join(filter(None, [f"call, problem, {how}", ", ".join(given)]))
+        body.extend(f"{start}{kernels[-1].name}.launch({call});".split("\n"))
 
     if plan.unaligned:
         launch(f"!problem.suits_tma({spec.element_bytes})", plan.unaligned)
@@ -156,6 +216,8 @@ def emit(
     """`problem` declares the problem and the policies' arguments, if not `problem_statements`."""
     statements, kernels = launches(spec, plan, arch, policies)
     header, *others = policies.host_headers()
+    if any(isinstance(choice, ThinChoice) for _, choice in plan.choices):
+        others.append("byoc/gemm/thin/launch.h")
     return RegionCode(
         [*(problem or problem_statements(spec)), *statements], header, kernels, others
     )

@@ -32,7 +32,7 @@ _MULTISTAGE_TILES = [(128, 128), (128, 64), (64, 64), (32, 64)]
 
 @dataclass(frozen=True, order=True)
 class Kernel:
-    """What needs a compile. `schedule` is a Hopper one, `multistage` or `reference`."""
+    """What needs a compile. `schedule` is a Hopper one, `multistage`, `thin` or `reference`."""
 
     schedule: str
     tile_m: int

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from ..expr.sizes import ONE, Size
 from ..family import Tuned
 from ..problems import bucket_symbols, merged
+from . import thin
 from .cost import ranked_choices
 from .kernels import Choice, hopper_can_run, tma_strides
-from .spec import GemmSpec
+from .spec import THIN_ROWS, GemmSpec
 
-_BUCKET_LIMITS = (16, 64, 256, 1024, 4096)
+_BUCKET_LIMITS = (THIN_ROWS, 64, 256, 1024, 4096)
 _LARGE = 16384
 # For the symbols that do not choose the bucket.
 _TYPICAL_BATCH, _TYPICAL_EXTENT = 4, 1024
@@ -22,7 +23,7 @@ class Plan:
     """`size` picks among `choices` by their limits. `unaligned` takes what TMA turns down."""
 
     size: Size
-    choices: tuple[tuple[int | None, Choice], ...]
+    choices: tuple[tuple[int | None, Choice | thin.ThinChoice], ...]
     unaligned: Choice | None
 
 
@@ -53,17 +54,26 @@ def _best(problem: GemmSpec, tma: bool) -> Choice:
     return ranked_choices(problem, tma)[0]
 
 
-def plan(spec: GemmSpec, arch: str, tuned: Tuned | None = None) -> Plan:
+def plan(spec: GemmSpec, arch: str, tuned: Tuned | None = None, plain: bool = False) -> Plan:
+    """Only a `plain` matmul, with no policies of another family's, has the kernel for few rows."""
     tma = hopper_can_run(spec, arch)
     found = problems(spec)
-    choices = merged(
-        (limit, (tuned and tuned(problem)) or _best(problem, tma))
-        for limit, problem in found.items()
-    )
+
+    def choose(limit: int | None, problem: GemmSpec) -> Choice | thin.ThinChoice:
+        few = plain and spec.suits_thin and limit == (THIN_ROWS if spec.m.symbols else None)
+        measured = tuned(problem) if tuned else None
+        if isinstance(measured, thin.ThinChoice):
+            if few and thin.is_valid(measured, spec, arch):
+                return measured
+        elif measured and not spec.norm:
+            return measured
+        return thin.ranked_choices(spec, arch)[0] if few else _best(problem, tma)
+
+    choices = merged((limit, choose(limit, problem)) for limit, problem in found.items())
     may_be_unaligned = tma and any(stride.factor % 16 for stride in tma_strides(spec))
     middle = list(found.values())[len(found) // 2]
     return Plan(_deciding_size(spec), choices, _best(middle, False) if may_be_unaligned else None)
 
 
-def always(choice: Choice) -> Plan:
+def always(choice: Choice | thin.ThinChoice) -> Plan:
     return Plan(ONE, ((None, choice),), None)

@@ -1,31 +1,39 @@
 """The spec of a GEMM region."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..errors import Cause, Unsupported
 from ..expr.dtypes import DTYPES, FP8
 from ..expr.scalars import Epilogue
-from ..expr.sizes import Modes, Size, varies
+from ..expr.sizes import ONE, Modes, Size, varies
 from ..floor import Demand
 from ..problems import FlatTensors, at_sizes
-from ..spec import Spec
+from ..spec import OPTIONAL, Spec
 
-# The same limits stand in common/params.h and gemm/params.h.
+# The same limits stand in common/params.h, gemm/params.h and gemm/thin/params.h.
 MAX_MODES = 4
 MAX_WEIGHTS = 3
 MAX_OPERANDS = 12
+_MAX_NORM_VECTORS = 4
+THIN_ROWS = 16
+_MOST_NORM_BYTES = 81 << 10
 _LARGEST_SIZE = 2**31 - 1 - 2**16
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """One side of a product. `batch` maps the flat batch index to the matrix's first element."""
+    """One side of a product. `batch` maps the flat batch index to the matrix's first element.
+
+    That counts from element `start` of the tensor, which lies at a multiple of 16 bytes.
+    """
 
     tensor: int
     k_major: bool
     leading: Size
     batch: Modes
+    start: int | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,21 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """`steps(x / sqrt(mean(x * x) + epsilon))` for each row `x`, less its mean if `centred`.
+
+    The steps' operands are the tensors `vectors`, each as long as a row.
+    """
+
+    centred: bool
+    epsilon: float
+    steps: Epilogue
+    vectors: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class GemmSpec(Spec):
-    """`epilogue(a @ weight, ..., operands)` for each output.
+    """`epilogue(a @ weight, ..., operands)` for each output. A `norm` applies to `a` first.
 
     `equal_sizes` are pairs that the graph takes to be equal, and the entry point checks.
     """
@@ -62,6 +83,7 @@ class GemmSpec(Spec):
     epilogue: Epilogue
     equal_sizes: tuple[tuple[Size, Size], ...] = ()
     tf32: bool = False
+    norm: Norm | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def weights(self) -> list[Matrix]:
@@ -95,6 +117,29 @@ class GemmSpec(Spec):
     def exact(self) -> bool:
         """Whether each product takes three in TF32, to keep fp32's accuracy."""
         return self.a_dtype == "float32" and not self.tf32
+
+    @property
+    def suits_thin(self) -> bool:
+        """Whether the kernel for a few rows takes it, at least for small values of an open M."""
+        matrices = (self.a, *self.weights)
+        sizes = (self.k, *(output.n for output in self.outputs))
+        return (
+            self.element_bytes == 2
+            and self.batch == ONE
+            and (bool(self.m.symbols) or 0 < self.m.factor <= THIN_ROWS)
+            and all(size.factor and not size.symbols for size in sizes)
+            and all(matrix.k_major for matrix in matrices)
+            and all(size.factor % 8 == 0 for size in (self.k, *(m.leading for m in matrices)))
+        )
+
+    @property
+    def norm_bytes(self) -> int:
+        """The shared memory of a norm, as gemm/thin/rows.cuh lays it out."""
+        if self.norm is None:
+            return 0
+        k = self.k.factor
+        vectors = sum(DTYPES[self.tensors[vector].dtype].bytes for vector in self.norm.vectors)
+        return 128 + self.m.factor * (-(-k // 64) * 128 + 16) + k * vectors
 
     def operand_kinds(self, output: Output) -> list[tuple[str, bool, bool]]:
         """Each operand's dtype, and whether it varies by row and by column."""
@@ -130,9 +175,19 @@ class GemmSpec(Spec):
         sizes = (self.batch * self.m, self.k, *(output.n for output in self.outputs))
         if max(size.factor for size in sizes) > _LARGEST_SIZE:
             raise Unsupported("batch * M, N and K must each be below 2^31 - 2^16", Cause.TOO_LARGE)
+        if self.norm:
+            widths = [DTYPES[self.tensors[vector].dtype].bytes for vector in self.norm.vectors]
+            if self.m.symbols or not self.suits_thin or self.norm_bytes > _MOST_NORM_BYTES:
+                raise Unsupported("a norm joins only a matmul of a few rows")
+            if len(widths) > _MAX_NORM_VECTORS or 1 in widths:
+                raise Unsupported(
+                    "a norm in front of a matmul reads too many or too narrow vectors"
+                )
+            if not math.isfinite(self.norm.epsilon):
+                raise Unsupported(f"the epsilon of a norm is {self.norm.epsilon}")
 
     def concrete(self, symbols: Sequence[int] = ()) -> "GemmSpec":
-        """The problem at these symbol values."""
+        """The problem at these symbol values, without the norm."""
         spec, tensors = at_sizes(self, symbols), FlatTensors()
 
         def flat(tensor: int, modes: Modes, inner: int) -> int:
@@ -141,7 +196,7 @@ class GemmSpec(Spec):
         def matrix(old: Matrix, extent: Size) -> Matrix:
             lines, length = (extent, spec.k) if old.k_major else (spec.k, extent)
             inner = (lines.factor - 1) * old.leading.factor + length.factor
-            return replace(old, tensor=flat(old.tensor, old.batch, inner))
+            return replace(old, tensor=flat(old.tensor, old.batch, inner), start=None)
 
         def operand(old: Operand, n: Size) -> Operand:
             return replace(old, tensor=flat(old.tensor, old.rows, n.factor if old.by_column else 1))
@@ -180,4 +235,6 @@ class GemmSpec(Spec):
         batch = f"batch {self.batch}, " if self.batch != Size(1) else ""
         text = f"{self.a_dtype}, {batch}M {self.m}, N {widths}, K {self.k}"
         steps = [step.op.removeprefix("fast_") for step in self.epilogue if step.args]
+        if self.norm:
+            text += f", behind {'a layer' if self.norm.centred else 'an RMS'} norm"
         return f"{text}; {', '.join(steps)}" if steps else text

@@ -3,18 +3,20 @@
 import json
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
+from typing import Any
 
 from ..family import Tuning
 from ..source import RegionCode
 from ..tuning.trial import POISON, Contents, Random, Trial
+from . import thin
 from .cost import estimates, ranked_choices
 from .emit import emit
 from .kernels import REFERENCE, Choice, Kernel, hopper_can_run, is_valid
 from .plan import always, problems
 from .spec import GemmSpec
 
-_KERNELS, _LAUNCHES_PER_KERNEL = 8, 4
+_KERNELS, _LAUNCHES_PER_KERNEL, _THIN_LAUNCHES = 8, 4, 6
 BY_REFERENCE = always(Choice(REFERENCE, 0))
 
 
@@ -45,6 +47,14 @@ def exact_trial(tensors: int, weights: list[int], outputs: list[int], depth: int
     return Trial(checked | dict.fromkeys(outputs, POISON), dict.fromkeys(weights, Random(scale)))
 
 
+def _parsed(kind: type, text: str) -> Any:
+    try:
+        fields = json.loads(text)
+        return kind(**{**fields, "kernel": Kernel(**fields["kernel"])})
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
 class GemmTuning(Tuning):
     def problems(self, spec: GemmSpec) -> Sequence[GemmSpec]:
         return list(problems(spec).values())
@@ -62,12 +72,20 @@ class GemmTuning(Tuning):
 
     def stored(self, problem: GemmSpec, arch: str, text: str) -> Choice | None:
         """Not only today's shortlist, which changes with the cost model."""
-        try:
-            fields = json.loads(text)
-            choice = Choice(**{**fields, "kernel": Kernel(**fields["kernel"])})
-        except (ValueError, TypeError, KeyError):
-            return None
-        return choice if is_valid(choice, problem, arch) else None
+        choice = _parsed(Choice, text)
+        return choice if choice and is_valid(choice, problem, arch) else None
 
-    def precedence(self, choice: Choice) -> Choice:
-        return choice
+    def precedence(self, choice: Any) -> Any:
+        return astuple(choice)
+
+
+class MatmulTuning(GemmTuning):
+    """Plain matmuls also have the kernel for a few rows."""
+
+    def candidates(self, problem: GemmSpec, arch: str) -> list[Any]:
+        return [*thin.ranked_choices(problem, arch)[:_THIN_LAUNCHES], *shortlist(problem, arch)]
+
+    def stored(self, problem: GemmSpec, arch: str, text: str) -> Any:
+        if (choice := _parsed(thin.ThinChoice, text)) is None:
+            return super().stored(problem, arch, text)
+        return choice if thin.is_valid(choice, problem, arch) else None

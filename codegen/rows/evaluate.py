@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..expr import scalars
-from ..gemm.evaluate import operand_rows
+from ..gemm.evaluate import normalised, operand_rows
 from .spec import NormSpec, Stage
 
 
@@ -21,11 +21,4 @@ def evaluate(spec: NormSpec, arrays: Sequence[np.ndarray], symbols: Sequence[int
             arrays[stage.result].reshape(shape)[...] = values
         return np.broadcast_to(values, shape)
 
-    x = run(spec.prologue).astype(np.float32)
-    with np.errstate(all="ignore"):
-        if spec.centred:
-            # The second time takes off what rounding left of the mean.
-            for _ in range(2):
-                x -= x.mean(axis=1, keepdims=True)
-        x /= np.sqrt(np.square(x).mean(axis=1, keepdims=True) + np.float32(spec.epsilon))
-    run(spec.epilogue, x)
+    run(spec.epilogue, normalised(run(spec.prologue), spec.centred, spec.epsilon))

@@ -18,7 +18,9 @@ from ..graph.views import free_chains
 from ..match import Match
 from ..offers import first_that_fits
 from ..region import Region, in_order, known_shape
-from .lowering import lower_gemm, side_of
+from .halves import halves_of
+from .lowering import side_of
+from .norms import lower_matmuls, norm_before, with_norm
 
 _SIBLINGS_TRIED = 6
 
@@ -46,7 +48,7 @@ def _width(matmul: Node) -> Size:
 
 def _largest_region(name: str, matmuls: list[Node]) -> Region:
     views = [view for node in matmuls for view in _operand_views(node)]
-    return largest_region(name, matmuls, views, _width(matmuls[0]), lower_gemm)
+    return largest_region(name, matmuls, views, _width(matmuls[0]), lower_matmuls)
 
 
 def _later_siblings(graph: Graph, matmul: Node) -> list[Node]:
@@ -78,6 +80,14 @@ def _alone(match: Match) -> Iterator[Region]:
 
 
 def _gated(match: Match) -> Iterator[Region]:
+    if halves := halves_of(match.root):
+        with suppress(Unsupported):
+            anchors, views = in_order(halves.columns), _operand_views(match.root)
+            region = largest_region(
+                match.name, anchors, views, halves.width, lower_matmuls, halves.trunk
+            )
+            _require_plain_entry_takes(match, [match.root])
+            yield region
     for sibling in _later_siblings(match.graph, match.root):
         with suppress(Unsupported):
             region = _largest_region(match.name, [match.root, sibling])
@@ -112,13 +122,24 @@ def _shared_input(match: Match) -> Iterator[Region]:
                 yield Region(name, in_order(core), outputs, views, notes)
 
 
+def _with_norms(match: Match, regions: Iterator[Region]) -> Iterator[Region]:
+    """Each region, and ahead of it the same behind its norm, if that would be ours anyway."""
+    for region in regions:
+        if norm := norm_before(region):
+            name = f"cutlass.{norm.op.removeprefix('nn.')}"
+            if any(match.ask(entry, norm) for entry in match.entries if entry.name == name):
+                with suppress(Unsupported):
+                    yield with_norm(region, norm)
+        yield region
+
+
 def _entry(
     name: str, offers: Callable[[Match], Iterator[Region]], otherwise: str = ""
 ) -> PatternRegistryEntry:
     arg_patterns = {"lhs": wildcard(), "rhs": wildcard()}
     pattern = is_op("relax.matmul")(*arg_patterns.values())
-    check = first_that_fits(offers, lower_gemm, otherwise)
-    return PatternRegistryEntry(name, pattern, arg_patterns, check, lower=lower_gemm)
+    check = first_that_fits(lambda m: _with_norms(m, offers(m)), lower_matmuls, otherwise)
+    return PatternRegistryEntry(name, pattern, arg_patterns, check, lower=lower_matmuls)
 
 
 _PLAIN = _entry("cutlass.matmul", _alone)

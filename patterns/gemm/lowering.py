@@ -6,13 +6,14 @@ from typing import NamedTuple
 from ...codegen.errors import Cause, Unsupported
 from ...codegen.expr.dtypes import DTYPES, FP8
 from ...codegen.expr.scalars import Epilogue
-from ...codegen.expr.sizes import ONE, ZERO, Layout, Modes, Size, coalesce, product, varies
+from ...codegen.expr.sizes import ONE, ZERO, Layout, Mode, Modes, Size, coalesce, product, varies
 from ...codegen.gemm.spec import GemmSpec, Matrix, Operand, Output
 from ...codegen.spec import with_readable_symbols
 from ..graph.elementwise import lower_epilogue
 from ..graph.nodes import Node
 from ..graph.views import chain_within, layout_of
 from ..region import Region, TensorTable, in_order, known_dtype, known_shape
+from .halves import halves_of
 
 # Casts that a kernel can skip, since its tensor cores give the wide product from narrow operands.
 _SKIPPED_CASTS = {
@@ -31,6 +32,7 @@ class Side(NamedTuple):
     batch: Modes
     extent: Modes
     depth: Modes
+    start: int | None = None
 
 
 def _extent(modes: Modes) -> Size:
@@ -65,7 +67,16 @@ def _matrix(side: Side, table: TensorTable) -> Matrix:
     lines, line = (side.extent, side.depth) if k_major else (side.depth, side.extent)
     # A single line needs no stride, so it gets one that TMA takes.
     leading = lines[0].stride if lines else _extent(line) * Size(16)
-    return Matrix(table.number(side.base), k_major, leading, side.batch)
+    return Matrix(table.number(side.base), k_major, leading, side.batch, side.start)
+
+
+def _columns(side: Side, first: int, width: Size) -> Side:
+    """A part of a weight."""
+    (stride,) = (mode.stride for mode in side.extent)
+    start = first * stride.factor
+    if stride.symbols or start * DTYPES[known_dtype(side.base)].bytes % 16:
+        raise Unsupported("the second half of the weight may start off 16-byte alignment")
+    return side._replace(extent=(Mode(width, stride),), start=start or None)
 
 
 def operand_modes(layout: Layout, n: Size) -> tuple[bool, Modes]:
@@ -127,15 +138,21 @@ def _cone(output: Node, dependent: Container[Node]) -> list[Node]:
 
 
 def _lower_output(
-    cone: list[Node], weights: list[Side], inside: Container[Node], table: TensorTable
+    cone: list[Node], rights: dict[Node, Side], inside: Container[Node], table: TensorTable
 ) -> tuple[Output, Epilogue]:
+    products = [node for node in cone if node in rights]
+    weights, steps = [rights[node] for node in products], [s for s in cone if s not in rights]
+    halves = halves_of(products[0]) if len(products) == 1 else None
+    if halves and set(halves.columns).issubset(cone):
+        weights = [_columns(weights[0], first, halves.width) for first in halves.columns.values()]
+        products = list(halves.columns)
+        steps = [step for step in steps if step not in (*halves.trunk, *products)]
     n = _extent(weights[0].extent)
     if any(_extent(weight.extent) != n for weight in weights):
         raise Unsupported("the two products of a gated GEMM differ in shape")
     matrices = tuple(_matrix(weight, table) for weight in weights)
     reads = OperandList(table, n)
-    products = [node for node in cone if node.op == "matmul"]
-    epilogue = lower_epilogue(products, [s for s in cone if s.op != "matmul"], inside, reads.read)
+    epilogue = lower_epilogue(products, steps, inside, reads.read)
     return Output(table.number(cone[-1]), n, matrices, reads.operands), epilogue
 
 
@@ -170,10 +187,8 @@ def lower_gemm(region: Region, table: TensorTable) -> GemmSpec:
         a = a._replace(batch=(), extent=rows)
         sides = {node: (a, right._replace(batch=())) for node, (_, right) in sides.items()}
     a_matrix = _matrix(a, table)
-    lowered = [
-        _lower_output(cone, [sides[node][1] for node in cone if node in sides], inside, table)
-        for cone in cones
-    ]
+    rights = {node: right for node, (_, right) in sides.items()}
+    lowered = [_lower_output(cone, rights, inside, table) for cone in cones]
     if len({epilogue for _, epilogue in lowered}) > 1:
         raise Unsupported("the outputs have different epilogues")
     # Relax lets a matmul through whose two inner sizes it cannot compare.

@@ -159,15 +159,24 @@ def _feeder_choices(core: list[Node], n: Size, operand_views: list[Node]) -> Ite
 
 
 def largest_region(
-    name: str, anchors: list[Node], operand_views: list[Node], n: Size, lower: Lowering
+    name: str,
+    anchors: list[Node],
+    operand_views: list[Node],
+    n: Size,
+    lower: Lowering,
+    trunk: Sequence[Node] = (),
 ) -> Region:
-    """The largest region that has a spec, around anchors whose results have rows of `n`."""
+    """The largest region that has a spec, around anchors whose results have rows of `n`.
+
+    `trunk` are the bindings of its core that lead to the anchors.
+    """
     cores, note = epilogue_ends(anchors)
     failure = Unsupported("the matmuls do not meet in one elementwise result")
     for core in cores:
         for views in _feeder_choices(core, n, operand_views):
             try:
-                return Region(name, core, core[-1:], views, [note] if note else []).lowered(lower)
+                notes = [note] if note else []
+                return Region(name, [*trunk, *core], core[-1:], views, notes).lowered(lower)
             except Unsupported as reason:
                 failure = reason
         note = f"{core[-1].name} is not fused: {failure}"

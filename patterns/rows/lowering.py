@@ -41,7 +41,7 @@ def source_of(norm: Node, inside: Container[Node]) -> Node:
     return node
 
 
-def _affine(norm: Node) -> list[Node | None]:
+def affine(norm: Node) -> list[Node | None]:
     """Its scale, and its shift if it may have one; None for one that is off."""
     flags = (norm.attrs.scale, norm.attrs.center) if norm.op == LAYER_NORM else (True,)
     return [arg if is_on else None for arg, is_on in zip(norm.args[1:], flags, strict=True)]
@@ -62,7 +62,7 @@ def lower_norm(region: Region, table: TensorTable) -> NormSpec:
 
     before, after = OperandList(table, width), OperandList(table, width)
     prologue = lower_prologue(source, inside, before.read)
-    epilogue = lower_epilogue([norm], steps, inside, after.read, *_affine(norm))
+    epilogue = lower_epilogue([norm], steps, inside, after.read, *affine(norm))
     stages = (
         Stage(prologue, before.operands, table.number(source) if kept else None),
         Stage(epilogue, after.operands, table.number(result)),

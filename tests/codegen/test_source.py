@@ -74,9 +74,9 @@ def test_regions_of_different_sizes_share_a_kernel():
 
 
 def test_a_symbolic_size_picks_among_kernels():
-    chosen = plan(only_spec(module(linear, ("n", 4096), (4096, 4096))), "sm_90a")
+    chosen = plan(only_spec(module(linear, ("n", 4096), (4096, 4096))), "sm_90a", plain=True)
     (_, smallest), *_, (limit, largest) = chosen.choices
-    assert (smallest.kernel.schedule, limit, chosen.unaligned) == ("swapped", None, None)
+    assert (smallest.kernel.schedule, limit, chosen.unaligned) == ("thin", None, None)
     assert largest.kernel.tile_m >= 128
 
 

@@ -17,8 +17,8 @@ nn = op.nn
 
 
 def gated_by_a_split(x, w):
-    parts = let(op.split(op.matmul(x, w), 2, 1))
-    return nn.silu(parts[0]) * parts[1]
+    parts = let(op.split(op.matmul(x, w), 3, 1))
+    return nn.silu(parts[0]) * parts[1] + parts[2]
 
 
 def norm_as_a_kernel(x, weight):
@@ -30,7 +30,7 @@ LEFT = {
     "nn.conv2d": (nn.conv2d, (1, "c", 5, 5), (4, "c", 3, 3)),
     "einsum": (lambda x, w: op.einsum([x, w], "ij,jk->ik"), (4, 8), (8, 8)),
     "call_tir": (norm_as_a_kernel, (4, 8), (8,)),
-    "split": (gated_by_a_split, (4, 8), (8, 16)),
+    "split": (gated_by_a_split, (4, 8), (8, 24)),
 }
 
 

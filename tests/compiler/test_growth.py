@@ -47,7 +47,7 @@ def test_a_kernel_that_reads_several_tuples_builds_every_time():
 
 def test_the_work_for_each_matmul_of_a_sum_is_bounded():
     def steps_lowered(count):
-        with mock.patch.object(entries, "lower_gemm", wraps=entries.lower_gemm) as lower:
+        with mock.patch.object(entries, "lower_matmuls", wraps=entries.lower_matmuls) as lower:
             byoc.explain(GROWING["sum_of_matmuls"](count))
         return sum(len(call.args[0].core) for call in lower.call_args_list)
 
