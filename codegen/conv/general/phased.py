@@ -7,6 +7,7 @@ from ...expr.sizes import ONE, Mode, Size, product
 from ...expr.window import Sweep
 from ...gemm import emit as gemm
 from ...gemm.kernels import DEPTH_BYTES, Choice
+from ...gemm.launches import SM_COUNT
 from ...gemm.plan import Plan
 from ...gemm.policies import BANDED, Policies, Scheduler, Source
 from ...gemm.spec import GemmSpec, Matrix, Output
@@ -23,7 +24,7 @@ _CORNER_BITS = {4: 8, 5: 5}  # of TMA's im2col mode, by the tensor's rank
 
 class _Interleaved(Scheduler):
     def argument(self, choice: Choice) -> str:
-        return f"{{{BANDED.argument(choice)}}}"
+        return f"{{{BANDED.argument(choice)}, {SM_COUNT}}}"
 
 
 def can_run(shape: Geometry) -> bool:

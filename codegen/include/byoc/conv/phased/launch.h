@@ -13,14 +13,14 @@ struct Interleaved {
   struct Params : BandedParams {
     Rounds rounds;
   };
-  static constexpr int kRun = 132;  // even, so that a multicast pair stays together
 
   Banded banded;
+  int longest_run;  // even, so that a multicast pair stays together
 
   template <class P>
   Halved order(const Call& call, const Problem& problem, const KernelShape& shape, P& p) const {
     const Halved halved = banded.order(call, problem, shape, p);
-    const int tiles = p.scheduler.order.per_batch.value, run = std::min(tiles, kRun);
+    const int tiles = p.scheduler.order.per_batch.value, run = std::min(tiles, longest_run);
     p.scheduler.rounds = {Divisor::of(run * problem.batch), Divisor::of(run),
                           Divisor::of(tiles % run), tiles / run};
     return halved;
