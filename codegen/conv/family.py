@@ -3,6 +3,7 @@
 from ..expr.window import Sweep, Window
 from ..family import Family, Settings
 from ..source import RegionCode
+from . import narrow
 from .emit import emit
 from .evaluate import evaluate
 from .general import choice
@@ -14,7 +15,8 @@ from .tuning import ConvTuning
 
 
 def _emit(spec: ConvSpec, settings: Settings) -> RegionCode:
-    return emit(spec, plan(spec, settings.arch, settings.tuned), settings.arch)
+    arch = settings.arch
+    return narrow.emit(spec, settings) or emit(spec, plan(spec, arch, settings.tuned), arch)
 
 
 FAMILIES: dict[type, Family] = {

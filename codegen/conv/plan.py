@@ -78,7 +78,7 @@ def plan(spec: ConvSpec, arch: str, tuned: Tuned | None) -> gemm.Plan:
     own = dict(zip(gemm.problems(spec).values(), problems(spec).values(), strict=True))
 
     def measured(plain: GemmSpec) -> Choice | None:
-        known = filter(None, map(tuned, (own[plain], plain)))
+        known = (c for c in map(tuned, (own[plain], plain)) if isinstance(c, Choice))
         return next((c for c in known if c.kernel.uses_tma == uses_tma(spec, arch)), None)
 
     return gemm.plan(spec, kernels_arch(spec, arch), measured)

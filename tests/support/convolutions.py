@@ -118,6 +118,12 @@ HALO = {
     "groups of 8, any size": Conv(("n", "h", "v"), (3, 3), 3, 8, 16, HALVED, "bfloat16", OPEN),
     "groups of 24, dilated": Conv((1, 7, 6), (3, 3), 5, 24, 24, {"padding": 2, "dilation": 2}),
     "positional": Conv((1, 21), (19,), 2, 48, 48, {"padding": 9}),
+    "narrow": Conv((2, 19, 21), (3, 3), 1, 16, 16, SAME),
+    "narrow, any size": Conv(("n", "h", "v"), (3, 3), 1, 8, 24, HALVED, "bfloat16", OPEN),
+    "vocoder": Conv((2, 150), (7,), 1, 32, 64, {"padding": 9, "dilation": 3}),
+    "narrow 3-D": Conv(
+        (2, 5, 7, 9), (2, 3, 2), 1, 24, 40, {**SAME, "strides": (2, 1, 1), "dilation": (3, 2, 1)}
+    ),
 }
 PHASED = {
     "wide groups": Conv((3, 14, 13), (3, 3), 3, 72, 88, HALVED),

@@ -16,7 +16,7 @@ from .spec import GeneralConvSpec, Geometry
 _WIDEST_DIRECT_GROUP = 16
 _MOST_DIRECT_PRODUCTS = 64  # for an output of a convolution with one group
 _WIDEST_HALO_GROUP, _MANY_TAPS = 32, 16
-_DIRECT_CANDIDATES, _HALO_CANDIDATES = 8, 4
+_DIRECT_CANDIDATES = 8
 
 
 def is_direct(shape: Geometry, element_bytes: int) -> bool:
@@ -30,15 +30,22 @@ def is_direct(shape: Geometry, element_bytes: int) -> bool:
     return is_narrow and direct.can_run(shape) and not halo.ranked_tiles(shape, element_bytes)
 
 
-def _tiles(spec: GeneralConvSpec, arch: str) -> Sequence[Any]:
-    """Those of the direct or the halo kernel; none if the GEMM kernels should do better."""
-    shape = spec.geometry
+def _tiles(spec: GeneralConvSpec) -> Sequence[Any]:
+    """Those of the direct or the halo kernel."""
     if spec.taps_first:
-        return direct.ranked_tiles(shape, spec.element_bytes)[:_DIRECT_CANDIDATES]
-    suits_tma = shape.depth > _WIDEST_HALO_GROUP and shape.taps < _MANY_TAPS
-    if suits_tma and phased.kernels_arch(spec, arch) == HOPPER:
-        return []
-    return halo.ranked_tiles(shape, spec.element_bytes)[:_HALO_CANDIDATES]
+        return direct.ranked_tiles(spec.geometry, spec.element_bytes)[:_DIRECT_CANDIDATES]
+    return halo.ranked_tiles(spec.geometry, spec.element_bytes)[: halo.CANDIDATES]
+
+
+def _suits_gemm(spec: GeneralConvSpec, arch: str) -> bool:
+    """Whether the GEMM kernels should do better than any of those."""
+    shape = spec.geometry
+    if spec.taps_first or not _tiles(spec):
+        return not spec.taps_first
+    if shape.groups == 1:
+        return not halo.beats_gemm(shape)
+    is_wide = shape.depth > _WIDEST_HALO_GROUP and shape.taps < _MANY_TAPS
+    return is_wide and phased.kernels_arch(spec, arch) == HOPPER
 
 
 class GeneralTuning(Tuning):
@@ -48,11 +55,13 @@ class GeneralTuning(Tuning):
         return [] if spec.symbol_sources() else super().problems(spec)
 
     def candidates(self, problem: Any, arch: str) -> list[Any]:
-        tiles = _tiles(problem, arch)
+        tiles = _tiles(problem)
         if problem.taps_first:
             return list(tiles)
         plain, usable = phased.as_gemm(problem, arch).concrete(), phased.kernels_arch(problem, arch)
-        return [*tiles, *(shortlist(plain, usable, 2, 2) if tiles else shortlist(plain, usable))]
+        if _suits_gemm(problem, arch):
+            return [*shortlist(plain, usable), *tiles]
+        return [*tiles, *shortlist(plain, usable, 2, 2)]
 
     def reference(self, problem: Any, arch: str) -> RegionCode | None:
         return None if problem.taps_first else phased.emit(problem, BY_REFERENCE, arch)
@@ -65,7 +74,9 @@ class GeneralTuning(Tuning):
 def emit(spec: GeneralConvSpec, settings: Settings) -> RegionCode:
     arch = settings.arch
     measured = map(settings.tuned, GeneralTuning().problems(spec)) if settings.tuned else ()
-    choice = next(filter(None, measured), None) or next(iter(_tiles(spec, arch)), None)
+    choice = next(filter(None, measured), None) or (
+        None if _suits_gemm(spec, arch) else _tiles(spec)[0]
+    )
     if isinstance(choice, direct.DirectTile):
         return direct.emit(spec, choice, arch)
     if isinstance(choice, halo.HaloTile):

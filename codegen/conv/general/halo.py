@@ -1,6 +1,8 @@
 """The halo kernel, for narrow groups on tensor cores: its tiles, and its source."""
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,9 +13,11 @@ from ...source import RegionCode
 from .source import plain_code
 from .spec import GeneralConvSpec, Geometry
 
+CANDIDATES = 4  # that the tuner measures
 _WIDEST_GROUP = 64
-_MOST_PIXELS, _LEAST_PIXELS = 128, 32
+_MOST_PIXELS, _MOST_DENSE_PIXELS, _LEAST_PIXELS = 128, 512, 32
 _MOST_WARPS = 8
+_MOST_SUMS = 64  # of one lane, if warps divide the pixels
 _SHARED_BYTES = 48 << 10
 _PIECE_BYTES = 16
 
@@ -34,35 +38,58 @@ def _is_paired(shape: Geometry) -> bool:
     return shape.depth == shape.filters == 4 and shape.groups % 2 == 0
 
 
+@functools.lru_cache(maxsize=1024)
+def _spacing(shape: Geometry, depth: int, groups: int) -> tuple[float, int, int]:
+    """The fewest turns in the banks that a load can take, its pitch, and its line modulo 8.
+
+    Eight lanes load at once: four pieces each, of two neighbouring pixels.
+    """
+    _, y, x = shape.axes
+    pieces = list(itertools.product(range(min(y.taps, 4)), range(min(x.taps, 8)), range(depth)))
+
+    def turns(pitch: int, line: int) -> float:
+        far = (1 << 20) + line
+        at = [row * y.dilation * far + tap * x.dilation * pitch + n for row, tap, n in pieces]
+        rounds = [at[first : first + 4] for first in range(0, len(at), 4)]
+        loads = [{*own, *(place + x.stride * pitch for place in own)} for own in rounds]
+        return sum(max(Counter(p % 8 for p in load).values()) for load in loads) / len(loads)
+
+    pitches = range(groups * depth, groups * depth + min(groups * depth, 8))
+    return min((turns(pitch, line), pitch, line) for pitch in pitches for line in range(8))
+
+
 class _Block:
     """The constants of conv/halo/kernel.cuh. Channels count in pieces of 8."""
 
     def __init__(self, shape: Geometry, tile: HaloTile) -> None:
-        _, y, x = shape.axes
+        z, y, x = shape.axes
         self.depth, self.filters = (max(n // 8, 1) for n in (shape.depth, shape.filters))
-        self.blocks = next(n for n in (2, 3, 1) if self.filters % n == 0)
+        self.staged = shape.groups > 1
+        widths = (2, 3, 1) if shape.groups > 1 else (4, 3, 5, 2, 1)
+        self.blocks = next(n for n in widths if self.filters % n == 0)
         per_group, groups = self.filters // self.blocks, shape.columns // (8 * self.filters)
         wanted = max(8 // self.depth, 4 // per_group, 1)
-        self.groups = min(wanted, _MOST_WARPS // per_group, groups)
-        self.warps, self.slabs = self.groups * per_group, -(-groups // self.groups)
-        self.tiles = -(-tile.rows * tile.columns // 16)
+        self.groups = max(min(wanted, _MOST_WARPS // per_group, groups), 1)
+        tiles = -(-tile.rows * tile.columns // 16)
+        self.slices = 1 if shape.groups > 1 else -(-tiles // min(_MOST_SUMS // 4 // self.blocks, 8))
+        self.warps, self.slabs = self.groups * per_group * self.slices, -(-groups // self.groups)
+        self.tiles = -(-tiles // self.slices)
         self.rounds = -(-shape.taps * self.depth // 4)
-        self.height, self.width = _span(y, tile.rows), _span(x, tile.columns)
-        # Two neighbouring pixels' four pieces then lie in different banks, also across lines.
-        self.pitch = self.groups * self.depth + (1 - self.groups) * self.depth % 8
-        line = self.width * self.pitch
-        self.line = line + ((x.taps + 1) * self.depth - line) % 8
+        self.height, self.width = z.taps * _span(y, tile.rows), _span(x, tile.columns)
+        self.turns, self.pitch, residue = _spacing(shape, self.depth, self.groups)
+        self.line = self.width * self.pitch + (residue - self.width * self.pitch) % 8
 
     @property
     def shared_bytes(self) -> int:
-        sums = self.tiles * 16 * 2 * (self.groups * self.filters + 1)
+        rows = self.slices * self.tiles * 16 if self.staged else 1
+        sums = rows * 2 * (self.groups * self.filters + 1)
         return max(self.height * self.line, sums) * _PIECE_BYTES
 
     @property
     def resident(self) -> int:
         """Blocks on a multiprocessor, as far as their registers decide."""
         registers = self.tiles * 4 * max(self.blocks, 2) + 12 * self.blocks + 56
-        return max(min(2048 // (registers * self.warps), 8), 1)
+        return max(min(512 // registers * 4 // self.warps, 16), 1)
 
 
 def _even_parts(outputs: int, limit: int) -> set[int]:
@@ -72,21 +99,24 @@ def _even_parts(outputs: int, limit: int) -> set[int]:
 
 def _tiles(shape: Geometry) -> Iterator[HaloTile]:
     *_, height, width = shape.typical_sizes()
-    for rows in sorted(_even_parts(height, _MOST_PIXELS)):
-        for columns in sorted(_even_parts(width, _MOST_PIXELS // rows)):
+    most = _MOST_PIXELS if shape.groups > 1 else _MOST_DENSE_PIXELS
+    for rows in sorted(_even_parts(height, most)):
+        for columns in sorted(_even_parts(width, most // rows)):
             block, pixels = _Block(shape, tile := HaloTile(rows, columns)), rows * columns
             # Far apart, the taps share too few pixels.
             is_dense = block.height * block.width <= max(shape.taps, 4) * pixels
             is_large = pixels >= min(_LEAST_PIXELS, height * width)
-            if is_dense and is_large and block.shared_bytes <= _SHARED_BYTES:
+            fits = block.shared_bytes <= _SHARED_BYTES and block.warps <= _MOST_WARPS
+            if is_dense and is_large and fits:
                 yield tile
 
 
 def _cycles(shape: Geometry, tile: HaloTile) -> float:
     """Those of shared memory and L1, which are the limit."""
-    block, (images, _, height, width) = _Block(shape, tile), shape.typical_sizes()
-    count = images * -(-height // tile.rows) * -(-width // tile.columns) * block.slabs
-    each_warp = 8 * block.rounds * (block.tiles + block.blocks) + 16 * block.tiles * block.blocks
+    block, (images, planes, height, width) = _Block(shape, tile), shape.typical_sizes()
+    count = images * planes * -(-height // tile.rows) * -(-width // tile.columns) * block.slabs
+    loads = 8 * block.rounds * (block.turns * block.tiles + block.blocks)
+    each_warp = loads + 16 * block.tiles * block.blocks
     loaded = block.height * block.width * block.groups * block.depth / 2
     return -(-count // SM_COUNT) * (block.warps * (each_warp + 40) + loaded)
 
@@ -94,24 +124,30 @@ def _cycles(shape: Geometry, tile: HaloTile) -> float:
 @functools.lru_cache(maxsize=1024)
 def ranked_tiles(shape: Geometry, element_bytes: int) -> list[HaloTile]:
     """The most promising first; none if the kernel cannot compute the convolution."""
-    fits = all(n % 8 == 0 and n <= _WIDEST_GROUP for n in (shape.depth, shape.filters))
-    if element_bytes != 2 or shape.transposed or not shape.is_flat:
+    is_narrow = max(shape.depth, shape.filters * (shape.groups > 1)) <= _WIDEST_GROUP
+    fits = is_narrow and shape.depth % 8 == shape.filters % 8 == 0
+    if element_bytes != 2 or shape.transposed or not (shape.is_flat or shape.groups == 1):
         return []
     return sorted(
         _tiles(shape) if fits or _is_paired(shape) else (), key=lambda t: _cycles(shape, t)
     )
 
 
+def beats_gemm(shape: Geometry) -> bool:
+    """For one group. The GEMM kernels load each pixel again for each tap, as 64 channels."""
+    return shape.depth <= _WIDEST_GROUP // 2 and shape.taps > 1
+
+
 def emit(spec: GeneralConvSpec, tile: HaloTile, arch: str) -> RegionCode:
     shape = spec.geometry
     block = _Block(shape, tile)
-    sides = zip("YX", (tile.rows, tile.columns), shape.axes[1:], strict=True)
+    sides = zip("ZYX", (1, tile.rows, tile.columns), shape.axes, strict=True)
     config = [
         *(f"using {name} = Side<{n}, {a.taps}, {a.stride}, {a.dilation}>;" for name, n, a in sides),
         constants("int", kDepth=8 * block.depth, kFilters=8 * block.filters, kGroups=block.groups),
         constants("int", kBlocks=block.blocks, kPitch=block.pitch, kLine=block.line),
-        constants("int", kResident=block.resident),
-        constants("bool", kPaired=_is_paired(shape)),
+        constants("int", kSlices=block.slices, kResident=block.resident),
+        constants("bool", kPaired=_is_paired(shape), kStaged=block.staged),
     ]
     launch = [tile.rows, tile.columns, 8 * block.filters * block.groups, 32 * block.warps]
     return plain_code(spec, "halo", config, launch, arch)

@@ -10,6 +10,7 @@ import byoc
 from byoc.codegen.conv.general import phased
 from byoc.codegen.conv.spec import ConvSpec
 from byoc.codegen.families import Settings, family_of, generate, spec_from_json
+from byoc.codegen.family import choice_to_json
 from byoc.codegen.gemm.kernels import HOPPER_SCHEDULES, REFERENCE, Choice, choices_for, kernels_for
 from byoc.codegen.gpu import HOPPER
 from byoc.codegen.source import Library
@@ -84,6 +85,19 @@ def test_which_kernel_serves(name):
     assert kinds == wanted or (not wanted and isinstance(spec, ConvSpec))
 
 
+@pytest.mark.parametrize("name", ["narrow", "narrow, any size", "narrow 3-D"])
+def test_the_tuner_measures_the_halo_kernel_and_the_gemm(name):
+    _, spec = CASES[name].as_the_kernel_has_it()
+    family, kinds = family_of(spec), set()
+    problem = family.tuning.problems(spec)[-1]
+    for choice in family.tuning.candidates(problem, HOPPER):
+        assert family.tuning.stored(problem, HOPPER, choice_to_json(choice)) == choice
+        for kernel in family.emit(spec, Settings(HOPPER, tuned=lambda _, c=choice: c)).kernels:
+            assert ("halo" in kernel.name) != isinstance(choice, Choice)
+        kinds.add(type(choice))
+    assert len(kinds) == 2
+
+
 def test_which_need_the_multistage_kernel():
     specs = {name: case.as_the_kernel_has_it()[1] for name, case in PHASED.items()}
     others = {name for name, spec in specs.items() if phased.kernels_arch(spec, HOPPER) != HOPPER}
@@ -116,6 +130,7 @@ def with_every_operand(case):
     [
         ("causal", simulated),
         ("groups of 4", simulated),
+        ("vocoder", simulated),
         ("transposed, all different", by_numpy),
         *(
             pytest.param(name, *built_for(HOPPER).values, marks=pytest.mark.gpu)
@@ -126,7 +141,7 @@ def with_every_operand(case):
 def test_an_epilogue_reads_any_operand(name, run):
     mod = with_every_operand(CASES[name])
     spec = only_spec(mod)
-    assert len(spec.operands) == 4
+    assert len((spec.outputs[0] if isinstance(spec, ConvSpec) else spec).operands) == 4
     arrays, symbols, wanted = tensors_for(mod, spec, {})
     run(spec, arrays, symbols)
     assert_close(arrays[-1], wanted, 2e-2 if CASES[name].dtype == "bfloat16" else 2e-3)

@@ -21,12 +21,15 @@ inline HaloAxis halo_axis(const Sweep& axis, int count) {
 inline void launch_halo(const Call& call, PlainKernel& kernel, const Convolution& conv,
                         const HaloTile& tile) {
   if (!conv.check(call)) return;
-  HaloParams p{conv.image, conv.filter, conv.out, halo_axis(conv.axes[1], tile.rows),
-               halo_axis(conv.axes[2], tile.columns)};
+  HaloParams p{conv.image, conv.filter, conv.out};
+  p.z = halo_axis(conv.axes[0], 1);
+  p.y = halo_axis(conv.axes[1], tile.rows);
+  p.x = halo_axis(conv.axes[2], tile.columns);
   p.channels = conv.groups * conv.depth;
   p.columns = conv.groups * conv.filters;
   p.slabs = Divisor::of((p.columns + tile.slab - 1) / tile.slab);
-  const int64_t blocks = conv.images * p.y.tiles.value * p.x.tiles.value * p.slabs.value;
+  const int64_t planes = conv.images * p.z.outputs;
+  const int64_t blocks = planes * p.y.tiles.value * p.x.tiles.value * p.slabs.value;
   if (blocks > kLargestSize) call.fail("ValueError", "the output is too large");
   auto operands = conv.epilogue_operands();
   void* arguments[] = {&p, &operands};

@@ -13,7 +13,7 @@ struct HaloAxis {
 struct HaloParams {
   const void *image, *filter;
   void* out;
-  HaloAxis y, x;
+  HaloAxis z, y, x;
   Divisor slabs;
   int channels, columns;
 };
