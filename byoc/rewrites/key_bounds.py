@@ -14,7 +14,7 @@ import numpy as np
 from tvm import IRModule, ir, relax, runtime
 from tvm.relax import op
 
-from ..codegen.attention.spec import EVERY_KEY, LARGEST_COUNT
+from ..codegen.attention.spec import EVERY_KEY, FEW_QUERIES, LARGEST_COUNT
 from ..codegen.errors import Unsupported
 from ..codegen.expr.sizes import ONE, ZERO, product
 from ..patterns.attention.bands import HIDING_FILL
@@ -114,8 +114,11 @@ def _attention(softmax: Node) -> Attention | None:
     def free(node: Node) -> bool:
         return node.index >= 0 and node.segment == softmax.segment
 
-    keys = (softmax.shape or (ONE,))[-1]
+    *_, queries, keys = (ONE, ONE, *(softmax.shape or ()))
     if not keys.symbols and keys.factor < _FEWEST_KEYS:
+        return None
+    # The kernel for few queries surveys its masks itself.
+    if not queries.symbols and queries.factor <= FEW_QUERIES:
         return None
     try:
         attention = attention_at(softmax, free, free)

@@ -7,8 +7,10 @@ from ..cpp import MMA_NAMES, braces, constants, fields, strided, struct
 from ..expr.dtypes import DTYPES, is_narrow_float
 from ..expr.scalars import cuda_statements
 from ..expr.sizes import ZERO, product
+from ..gpu import HOPPER
 from ..source import DeviceCode, RegionCode
 from ..toolchain import cache
+from .decoding import DecodeKernel, group, item_rows, mask_rows
 from .kernels import Kernel, round_up, tile_alignment
 from .plan import Plan
 from .spec import LARGEST_COUNT, AttentionSpec, Mask, ScoreSteps, View
@@ -88,34 +90,75 @@ def _ampere_config(spec: AttentionSpec) -> list[str]:
     ]
 
 
-def kernel_code(spec: AttentionSpec, kernel: Kernel, arch: str) -> DeviceCode:
-    """Lengths, strides and scales are run-time arguments, so regions share this source."""
-    family = "hopper" if kernel.hopper else "ampere"
-    masks = {f"Mask{number}": mask for number, mask in enumerate(spec.masks)}
-    operands = {f"Operand{number}": view for number, view in enumerate(spec.step_operands)}
-    config = [
+def _mask_names(spec: AttentionSpec) -> list[str]:
+    return [f"Mask{number}" for number in range(len(spec.masks))]
+
+
+def _operand_names(spec: AttentionSpec) -> list[str]:
+    return [f"Operand{number}" for number in range(len(spec.step_operands))]
+
+
+def _structs(spec: AttentionSpec, tile_n: int, config: list[str]) -> list[str]:
+    """`config` is what only one kernel's Config has."""
+    masks = zip(_mask_names(spec), spec.masks, strict=True)
+    operands = zip(_operand_names(spec), spec.step_operands, strict=True)
+    common = [
         f"using Element = {DTYPES[spec.dtype].cuda};",
         f"using Out = {DTYPES[spec.dtype_of(spec.out)].cuda};",
-        constants("int", kTileM=kernel.tile_m, kTileN=kernel.tile_n),
-        constants("int", kDepth=spec.depth, kValueDepth=spec.value_depth),
-        constants("int", kSharedBytes=kernel.shared_bytes(spec)),
+        constants("int", kTileN=tile_n, kDepth=spec.depth, kValueDepth=spec.value_depth),
+        constants("auto", kGuard=f"byoc::attention::Guard::{_GUARDS[spec.guard]}"),
+    ]
+    return [
+        *(_mask_struct(name, spec, mask) for name, mask in masks),
+        *(struct(name, _tile_members(spec, view)) for name, view in operands),
+        *([_steps_struct(spec, spec.steps)] if spec.steps else []),
+        struct("Config", [*common, *_variant_config(spec), *config]),
+    ]
+
+
+def _decode_code(spec: AttentionSpec, kernel: DecodeKernel, arch: str) -> DeviceCode:
+    block, warp, pages = kernel.block_bytes(spec), kernel.warp_bytes(spec), spec.pages
+    config = [
+        constants("int", kRows=item_rows(spec), kStages=kernel.stages),
+        constants("int", kBlockBytes=block, kWarpBytes=warp),
+        f"using Masks = byoc::attention::decode::Masks<{', '.join(_mask_names(spec))}>;",
+        f"using Operands = byoc::attention::decode::Operands<{', '.join(_operand_names(spec))}>;",
+        f"using Page = {spec.dtype_of(pages.table) + '_t' if pages else 'void'};",
+        constants("bool", kWraps=bool(pages and pages.wraps)),
+        *_ampere_config(spec),
+    ]
+    include = '#include "byoc/attention/decode/kernel.cuh"\n'
+    body = "\n".join([include, *_structs(spec, kernel.tile_n, config)])
+    name = f"attention_decode_{kernel.tile_n}_{cache.digest(body)[:12]}"
+    shape = fields(
+        tile_n=kernel.tile_n, block_bytes=block, warp_bytes=warp, clusters=arch == HOPPER
+    )
+    return DeviceCode(
+        name,
+        f"{body}\nBYOC_DECODE_ATTENTION({name}, Config)\n",
+        f'byoc::attention::decode::Kernel {name}("{name}", {name}_image, "{arch}",\n    {shape});',
+        (name,),
+    )
+
+
+def _tiled_code(spec: AttentionSpec, kernel: Kernel, arch: str) -> DeviceCode:
+    """Lengths, strides and scales are run-time arguments, so regions share this source."""
+    family = "hopper" if kernel.hopper else "ampere"
+    masks, operands = (", ".join(["kTileN", *f(spec)]) for f in (_mask_names, _operand_names))
+    config = [
+        constants("int", kTileM=kernel.tile_m, kSharedBytes=kernel.shared_bytes(spec)),
         constants("int", kStoreLine=kernel.store_line(spec)),
         constants("bool", kCausal=spec.causal != "none"),
         constants("bool", kAlignedOut=spec.is_aligned(spec.out, spec.value_depth)),
-        constants("auto", kGuard=f"byoc::attention::Guard::{_GUARDS[spec.guard]}"),
-        f"using Masks = byoc::attention::Masks<{', '.join(['kTileN', *masks])}>;",
-        f"using Operands = byoc::attention::OperandTiles<{', '.join(['kTileN', *operands])}>;",
-        *_variant_config(spec),
+        f"using Masks = byoc::attention::Masks<{masks}>;",
+        f"using Operands = byoc::attention::OperandTiles<{operands}>;",
         *(_hopper_config(spec, kernel) if kernel.hopper else _ampere_config(spec)),
     ]
     body = "\n".join(
         [
             f'#include "byoc/attention/{family}.cuh"\n',
             f"using namespace byoc::attention::{family};\n",
-            *(_mask_struct(name, spec, mask) for name, mask in masks.items()),
-            *(struct(name, _tile_members(spec, view)) for name, view in operands.items()),
-            *([_steps_struct(spec, spec.steps)] if spec.steps else []),
-            struct("Config", config),
+            *_structs(spec, kernel.tile_n, config),
         ]
     )
     name = f"attention_{family}_{kernel.tile_m}x{kernel.tile_n}_{cache.digest(body)[:12]}"
@@ -168,6 +211,27 @@ def _variant_fields(spec: AttentionSpec) -> Iterator[tuple[str, object]]:
         yield "sink_scale", _float(1 / spec.late_scale)
 
 
+def _decode_layout(spec: AttentionSpec, kernel: DecodeKernel) -> str:
+    paging: dict[str, object] = {}
+    if pages := spec.pages:
+        paging = {
+            "table": _operand(spec, pages.table),
+            "page_size": pages.size,
+            "page_count": pages.count,
+            "key_stride": pages.key_stride,
+            "value_stride": pages.value_stride,
+        }
+    return fields(
+        group=group(spec),
+        mask_rows=mask_rows(spec),
+        float_masks=any(spec.dtype_of(mask.view) != "bool" for mask in spec.masks),
+        warps=kernel.warps,
+        splits=kernel.splits,
+        prefetched=kernel.prefetched,
+        **paging,
+    )
+
+
 def emit(spec: AttentionSpec, plan: Plan, arch: str) -> RegionCode:
     spec = spec.in_parts()
     views = {"q": spec.q, "k": spec.k, "v": spec.v, "out": spec.out}
@@ -182,9 +246,14 @@ def emit(spec: AttentionSpec, plan: Plan, arch: str) -> RegionCode:
         *(f"    .{name} = {value}," for name, value in _variant_fields(spec)),
         "});",
     ]
-    body, kernels = [], []
+    body, kernels, header = [], [], "byoc/attention/launch.h"
     for limit, kernel in plan.kernels:
-        kernels.append(kernel_code(spec, kernel, arch))
+        if isinstance(kernel, DecodeKernel):
+            kernels.append(_decode_code(spec, kernel, arch))
+            layout, header = f"{_decode_layout(spec, kernel)}, ", "byoc/attention/decode/launch.h"
+        else:
+            kernels.append(_tiled_code(spec, kernel, arch))
+            layout = ""
         start = "" if limit is None else f"if ({plan.size} <= {limit}) return "
-        body += [f"{start}{kernels[-1].name}.launch(call, {{", *problem]
-    return RegionCode(body, "byoc/attention/launch.h", kernels)
+        body += [f"{start}{kernels[-1].name}.launch(call, {layout}{{", *problem]
+    return RegionCode(body, header, kernels)

@@ -1,4 +1,4 @@
-"""The attention kernels, and which of them a spec gets."""
+"""The attention kernels for tiles of queries, and which of them a spec gets."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from ..expr.sizes import ONE, ZERO
 from ..gpu import HOPPER
 from .spec import AttentionSpec, View
 
-_WARP_ROWS = 16
+WARP_ROWS = 16
 _BARRIER_BYTES = 256
 _HOPPER_SHARED_BYTES = 227 << 10
 _AMPERE_SHARED_BYTES = 99 << 10  # the least among the cards that can run code for sm_80
@@ -48,7 +48,7 @@ class Kernel:
     @property
     def threads(self) -> int:
         producers = 0 if not self.hopper else 32 if self.tile_m == 64 else 128
-        return self.tile_m // _WARP_ROWS * 32 + producers
+        return self.tile_m // WARP_ROWS * 32 + producers
 
     def store_line(self, spec: AttentionSpec) -> int:
         """The bytes of a row that are stored at a time. Wide heads leave little room for them."""
@@ -61,18 +61,18 @@ class Kernel:
             round_up(depth, 64) * size if self.hopper else round_up(depth, 16) * size + 16
             for depth in (spec.depth, spec.in_parts().value_depth)
         )
-        per_warp = _WARP_ROWS * (self.store_line(spec) + 16)
+        per_warp = WARP_ROWS * (self.store_line(spec) + 16)
         for view in (*(mask.view for mask in spec.masks), *spec.step_operands):
             per_warp += self._tile_bytes(spec, view)
         return (
             self.query_stages * self.tile_m * key_row
             + self.stages * self.tile_n * (key_row + value_row)
-            + self.tile_m // _WARP_ROWS * per_warp
+            + self.tile_m // WARP_ROWS * per_warp
             + _BARRIER_BYTES * self.hopper
         )
 
     def _tile_bytes(self, spec: AttentionSpec, view: View) -> int:
-        rows = 1 if view.row_stride == ZERO else _WARP_ROWS
+        rows = 1 if view.row_stride == ZERO else WARP_ROWS
         keys = 0 if view.column_stride == ZERO else self.tile_n
         return rows * (keys * DTYPES[spec.dtype_of(view)].bytes + 16)
 
@@ -106,9 +106,12 @@ def _hopper_tile_m(spec: AttentionSpec) -> int:
     return 256 if _suits_four_groups(spec) and halves_waves else 128
 
 
+def shared_limit(arch: str) -> int:
+    return _HOPPER_SHARED_BYTES if arch == HOPPER else _AMPERE_SHARED_BYTES
+
+
 def _fitting(spec: AttentionSpec, arch: str, kernels: Iterable[Kernel]) -> list[Kernel]:
-    limit = _HOPPER_SHARED_BYTES if arch == HOPPER else _AMPERE_SHARED_BYTES
-    return [kernel for kernel in kernels if kernel.shared_bytes(spec) <= limit]
+    return [kernel for kernel in kernels if kernel.shared_bytes(spec) <= shared_limit(arch)]
 
 
 def _hopper_kernels(spec: AttentionSpec, tile_m: int, few_keys: bool = False) -> Iterator[Kernel]:

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from ..expr.sizes import Mode, Size
 from ..family import Tuned
 from ..problems import FlatTensors, at_sizes, bucket_symbols, merged
+from .decoding import DecodeKernel, decode_kernels
 from .kernels import Kernel, choose, kernels_for
-from .spec import AttentionSpec, View
+from .spec import FEW_QUERIES, AttentionSpec, View
+
+Choice = Kernel | DecodeKernel
 
 # The limits of the buckets, and the size that stands for all above them.
 _LENGTHS, _HEADS = ((64, 512), 2048), ((32, 128), 512)
@@ -20,7 +23,7 @@ class Plan:
     """`size` picks among `kernels` by their limits."""
 
     size: Size
-    kernels: tuple[tuple[int | None, Kernel], ...]
+    kernels: tuple[tuple[int | None, Choice], ...]
 
 
 def _deciding_size(spec: AttentionSpec) -> Size:
@@ -43,7 +46,7 @@ def _problem(spec: AttentionSpec, symbols: Sequence[int]) -> AttentionSpec:
 
 def problems(spec: AttentionSpec) -> dict[int | None, AttentionSpec]:
     """By the limits of their buckets; none if a tensor's values decide how much work there is."""
-    if spec.packed or spec.bounds:
+    if spec.packed or spec.bounds or spec.pages:
         return {}
     lengths = {*spec.queries.symbols, *spec.keys.symbols}
     count = len(spec.symbol_sources())
@@ -52,15 +55,25 @@ def problems(spec: AttentionSpec) -> dict[int | None, AttentionSpec]:
     return {limit: _problem(spec, symbols) for limit, symbols in buckets}
 
 
-def always(kernel: Kernel) -> Plan:
+def always(kernel: Choice) -> Plan:
     return Plan(Size(1), ((None, kernel),))
 
 
+def candidates(spec: AttentionSpec, arch: str) -> list[Choice]:
+    """Those worth measuring, from the chosen one on. Each is right at every size."""
+    few = not spec.queries.symbols and spec.queries.factor <= FEW_QUERIES
+    if not (decoding := decode_kernels(spec, arch) if few or spec.pages else []):
+        return [*kernels_for(spec, arch)]
+    return [*decoding] if spec.pages or spec.queries == Size(1) else [*decoding, choose(spec, arch)]
+
+
 def plan(spec: AttentionSpec, arch: str, tuned: Tuned | None) -> Plan:
-    if tuned is None or not (found := problems(spec)):
-        return always(choose(spec, arch))
-    # A problem's strides may suit TMA where the spec's, at other sizes, do not.
-    offered = kernels_for(spec, arch)
-    measured = ((limit, tuned(problem)) for limit, problem in found.items())
-    kernels = merged((limit, k if k in offered else offered[0]) for limit, k in measured)
+    offered = candidates(spec, arch)
+    kernels: tuple[tuple[int | None, Choice], ...] = ((None, offered[0]),)
+    if tuned and (found := problems(spec)):
+        # A problem's strides may suit TMA where the spec's, at other sizes, do not.
+        measured = ((limit, tuned(problem)) for limit, problem in found.items())
+        kernels = merged((limit, k if k in offered else offered[0]) for limit, k in measured)
+    if spec.queries.symbols and not spec.pages and (decoding := decode_kernels(spec, arch)):
+        kernels = ((FEW_QUERIES, decoding[0]), *kernels)
     return Plan(_deciding_size(spec), kernels)

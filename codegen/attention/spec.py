@@ -19,6 +19,7 @@ from ..spec import OPTIONAL, Spec, Tensor
 FLOATS = ("float16", "bfloat16", "float32")
 MAX_DEPTH = 512
 PART_DEPTH = 256  # the most columns of V whose sums fit in a warp's registers
+FEW_QUERIES = 16  # up to here, the keys are split over blocks
 MAX_MASKS, MAX_STEP_OPERANDS, LARGEST_COUNT = 2, 4, 1 << 29  # as in attention/params.h
 # The sum with a mask value this large is rounded as the graph rounds it, since that rounding
 # decides what a fully masked row gives. The same number stands in attention/masks.cuh.
@@ -38,6 +39,11 @@ class View:
     batch: Modes
     row_stride: Size
     column_stride: Size
+
+    @property
+    def sharing_heads(self) -> int:
+        """The heads come in runs of this many that have one matrix."""
+        return self.batch[-1].extent.factor if self.batch and self.batch[-1].stride == ZERO else 1
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,23 @@ class Packed:
 
 
 @dataclass(frozen=True)
+class Pages:
+    """Key j is row j % size of the page that column j // size of `table` names, in K and in V.
+
+    Their views are those of the first of `count` pages. If it `wraps`, a negative index counts from
+    the last. Only the indices of pages that hold a key with a weight have to be valid.
+    """
+
+    FIRST_FORMAT: ClassVar[int] = 2
+    table: View
+    size: int
+    count: Size
+    key_stride: Size
+    value_stride: Size
+    wraps: bool
+
+
+@dataclass(frozen=True)
 class ScoreSteps:
     """A program of the product times `scale`. Its result is not rounded.
 
@@ -138,6 +161,7 @@ class AttentionSpec(Spec):
     packed: Packed | None = field(default=None, metadata=OPTIONAL)
     steps: ScoreSteps | None = field(default=None, metadata=OPTIONAL)
     sink: Sink | None = field(default=None, metadata=OPTIONAL)
+    pages: Pages | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def step_operands(self) -> tuple[View, ...]:

@@ -7,8 +7,8 @@ from ..family import Tuning
 from ..source import RegionCode
 from ..tuning.trial import POISON, ZEROS, Bytes, Contents, Random, Trial
 from .emit import emit
-from .kernels import Kernel, ampere_kernels, kernels_for
-from .plan import always, problems
+from .kernels import ampere_kernels
+from .plan import Choice, always, candidates, problems
 from .spec import AttentionSpec
 
 # With flat weights, every result would be nearer to zero than the tolerance.
@@ -22,8 +22,8 @@ class AttentionTuning(Tuning):
         found = problems(spec).values()
         return [p for p in found if min(p.batch.factor, p.queries.factor, p.keys.factor) > 0]
 
-    def candidates(self, problem: AttentionSpec, arch: str) -> list[Kernel]:
-        return kernels_for(problem, arch)
+    def candidates(self, problem: AttentionSpec, arch: str) -> list[Choice]:
+        return candidates(problem, arch)
 
     def reference(self, problem: AttentionSpec, arch: str) -> RegionCode:
         return emit(problem, always(ampere_kernels(problem, arch)[0]), arch)

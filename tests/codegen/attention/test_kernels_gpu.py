@@ -1,10 +1,11 @@
-"""Both attention kernels against the float64 reference."""
+"""The attention kernels against the float64 reference."""
 
 import pytest
 
 from byoc.codegen.gpu import HOPPER, local_gpu
 from tests.support.attention import CASES, check
 from tests.support.attention_variants import VARIANTS
+from tests.support.decoding import DECODING
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +24,15 @@ def test_variants(name, target):
     if not local_gpu().runs(target):
         pytest.skip(f"this card cannot run {target}")
     sizes = [(2, 300, 333), (3, 9, 4), (1, 1, 1), (2, 0, 5), (1, 700, 520), (36, 257, 256)]
-    VARIANTS[name].check(target, sizes)
+    VARIANTS[name].check(target, [*sizes, (2, 5, 1500)])
+
+
+@pytest.mark.parametrize("target", [HOPPER, "sm_80"])
+@pytest.mark.parametrize("name", DECODING)
+def test_decoding(name, target):
+    if not local_gpu().runs(target):
+        pytest.skip(f"this card cannot run {target}")
+    DECODING[name].check(target, [(3, 1, 2051), (1, 1, 9008), (70, 1, 96), (2, 1, 1)])
 
 
 def test_tf32():

@@ -41,6 +41,41 @@ struct Problem {
   float early_scale;
   Operand operands[kMaxStepOperands], sink;
   float sink_scale;
+
+  // Otherwise the result is empty, or has been filled with zeros.
+  bool needs_kernel(const Call& call, int64_t items) const {
+    if (batch == 0 || queries == 0) return false;
+    if (std::max({batch, queries, keys, items}) > kLargestCount) {
+      call.fail("ValueError", "attention takes at most 2^29 queries, keys and tiles of queries");
+    }
+    if (keys > 0) return true;
+    DeviceScope scope(call.device());
+    BYOC_CUDA(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(out.tensor.data), 0,
+              out.elements * out.element_bytes, call.stream());
+    return false;
+  }
+
+  Params params(int64_t heads, int64_t items_per_head) const {
+    Params p{};
+    p.queries = queries;
+    p.keys = keys;
+    p.diagonal = diagonal;
+    p.items = heads * items_per_head;
+    p.items_per_head = Divisor::of(items_per_head);
+    p.scale = scale;
+    p.exponent = exponent;
+    p.q = q.view(), p.k = k.view(), p.v = v.view(), p.out = out.view();
+    for (int i = 0; i < kMaxMasks; ++i) p.masks[i] = masks[i].on_scores(fills[i]);
+    p.lowest = lowest;
+    for (int i = 0; i < 2; ++i) p.bounds[i] = bounds[i].view(), p.starts[i] = starts[i];
+    p.start_count = start_count;
+    p.bottom_right = bottom_right;
+    p.early_scale = early_scale;
+    for (int i = 0; i < kMaxStepOperands; ++i) p.operands[i] = operands[i].on_scores();
+    p.sink = sink.view();
+    p.sink_scale = sink_scale;
+    return p;
+  }
 };
 
 struct KernelShape {
@@ -54,50 +89,21 @@ class Kernel {
       : kernel_(name, image, arch, shape.shared_bytes), shape_(shape) {}
 
   [[gnu::noinline]] void launch(const Call& call, const Problem& problem) {
-    if (problem.batch == 0 || problem.queries == 0) return;
     const bool packed = problem.start_count >= 0;
     const int64_t per_head = packed ? problem.queries / shape_.tile_m + problem.start_count + 1
                                     : (problem.queries + shape_.tile_m - 1) / shape_.tile_m;
-    if (std::max({problem.queries, problem.keys, problem.batch * per_head}) > kLargestCount) {
-      call.fail("ValueError", "attention takes at most 2^29 queries, keys and tiles of queries");
-    }
+    if (!problem.needs_kernel(call, problem.batch * per_head)) return;
     const Device& device = call.device();
     DeviceScope scope(device);
-    if (problem.keys == 0) {
-      BYOC_CUDA(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(problem.out.tensor.data), 0,
-                problem.out.elements * problem.out.element_bytes, call.stream());
-      return;
-    }
-
-    Params p{};
-    p.queries = problem.queries;
-    p.keys = problem.keys;
-    p.diagonal = problem.diagonal;
-    p.items = problem.batch * per_head;
-    p.items_per_head = Divisor::of(per_head);
-    p.scale = problem.scale;
-    p.exponent = problem.exponent;
+    Params p = problem.params(problem.batch, per_head);
     TensorMaps<3> maps;
-    p.q = describe(call, problem.q, problem.queries, shape_.depth, shape_.tile_m, maps.at[0]);
-    p.k = describe(call, problem.k, problem.keys, shape_.depth, shape_.tile_n, maps.at[1]);
-    p.v = packed && shape_.tma
-              ? describe_packed_values(call, problem, maps.at[2], p.value_row_step)
-              : describe(call, problem.v, problem.keys, shape_.value_depth, shape_.tile_n,
-                         maps.at[2]);
-    p.out = problem.out.view();
-    for (int i = 0; i < kMaxMasks; ++i) p.masks[i] = problem.masks[i].on_scores(problem.fills[i]);
-    p.lowest = problem.lowest;
-    for (int i = 0; i < 2; ++i) {
-      p.bounds[i] = problem.bounds[i].view();
-      p.starts[i] = problem.starts[i];
+    if (shape_.tma) {
+      p.q = describe(call, problem.q, problem.queries, shape_.depth, shape_.tile_m, maps.at[0]);
+      p.k = describe(call, problem.k, problem.keys, shape_.depth, shape_.tile_n, maps.at[1]);
+      p.v = packed ? describe_packed_values(call, problem, maps.at[2], p.value_row_step)
+                   : describe(call, problem.v, problem.keys, shape_.value_depth, shape_.tile_n,
+                              maps.at[2]);
     }
-    p.start_count = problem.start_count;
-    p.bottom_right = problem.bottom_right;
-    p.early_scale = problem.early_scale;
-    for (int i = 0; i < kMaxStepOperands; ++i) p.operands[i] = problem.operands[i].on_scores();
-    p.sink = problem.sink.view();
-    p.sink_scale = problem.sink_scale;
-
     void* arguments[] = {&p, &maps};
     const int blocks = shape_.tma ? std::min(p.items, device.sm_count) : p.items;
     kernel_.launch(call, blocks, shape_.threads, 1, arguments);
@@ -118,7 +124,6 @@ class Kernel {
 
   View describe(const Call& call, const Operand& operand, int64_t rows, int depth, int tile,
                 CUtensorMap& map) const {
-    if (!shape_.tma) return operand.view();
     const Mode lines{rows, row_stride(operand)};
     const Mode batch = joined_batch(call, operand.tensor, lines.stride);
     const View view = operand.view(batch.stride);

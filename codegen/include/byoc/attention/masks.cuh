@@ -12,24 +12,33 @@ constexpr float kLargeMask = 256.0f;
 
 // `Kind` also gives Sum (the type in which the graph adds) and, for booleans, kDropsOn and
 // kReplaces.
+template <class Kind>
+BYOC_DEVICE float masked_by(typename Kind::Element element, float fill, float score) {
+  if constexpr (std::is_same_v<typename Kind::Element, bool>) {
+    const float dropped = Kind::kReplaces ? fill : round_to<typename Kind::Sum>(score + fill);
+    return element == Kind::kDropsOn ? dropped : score;
+  } else {
+    const float value = static_cast<float>(element), sum = score + value;
+    return fabsf(value) >= kLargeMask ? round_to<typename Kind::Sum>(sum) : sum;
+  }
+}
+
+template <class Kind>
+BYOC_DEVICE bool is_open(typename Kind::Element element) {
+  if constexpr (std::is_same_v<typename Kind::Element, bool>) {
+    return element != Kind::kDropsOn;
+  } else {
+    return static_cast<float>(element) == 0.0f;
+  }
+}
+
 template <class Kind, int Keys>
 class MaskTile : public OperandTile<Kind, Keys> {
   using Tile = OperandTile<Kind, Keys>;
   using Element = typename Kind::Element;
-  using Tile::for_chunks, Tile::kBoolean, Tile::kPitch, Tile::kSize, Tile::smem_, Tile::source_;
+  using Tile::for_chunks, Tile::kPitch, Tile::kSize, Tile::smem_, Tile::source_;
 
   Element first_;
-
-  BYOC_DEVICE static float masked(float score, bool element, float fill) {
-    const float dropped = Kind::kReplaces ? fill : round_to<typename Kind::Sum>(score + fill);
-    return element == Kind::kDropsOn ? dropped : score;
-  }
-
-  template <class Float>
-  BYOC_DEVICE static float masked(float score, Float element, float) {
-    const float value = static_cast<float>(element), sum = score + value;
-    return fabsf(value) >= kLargeMask ? round_to<typename Kind::Sum>(sum) : sum;
-  }
 
  public:
   BYOC_DEVICE MaskTile(const OperandView& mask, uint8_t* smem) : Tile(mask, smem) {}
@@ -50,22 +59,16 @@ class MaskTile : public OperandTile<Kind, Keys> {
   }
 
   // These two are for a tile that is constant.
-  BYOC_DEVICE bool changes_nothing() const {
-    if constexpr (kBoolean) {
-      return first_ != Kind::kDropsOn;
-    } else {
-      return static_cast<float>(first_) == 0.0f;
-    }
-  }
-  BYOC_DEVICE float masked(float score) const { return masked(score, first_, source_.fill); }
+  BYOC_DEVICE bool changes_nothing() const { return is_open<Kind>(first_); }
+  BYOC_DEVICE float masked(float score) const { return masked_by<Kind>(first_, source_.fill, score); }
 
   BYOC_DEVICE void apply(float (&scores)[Keys / 2]) const {
     const float fill = source_.fill;
 #pragma unroll
     for (int i = 0; i < Keys / 2; i += 2) {
       const Pair<Element> pair = Tile::pair(i);
-      scores[i] = masked(scores[i], pair.at[0], fill);
-      scores[i + 1] = masked(scores[i + 1], pair.at[1], fill);
+      scores[i] = masked_by<Kind>(pair.at[0], fill, scores[i]);
+      scores[i + 1] = masked_by<Kind>(pair.at[1], fill, scores[i + 1]);
     }
   }
 };

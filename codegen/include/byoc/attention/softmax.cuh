@@ -1,4 +1,4 @@
-// What both attention kernels do between and after their two products, for one warp's 16 queries.
+// What the attention kernels do between and after their two products, for one warp's 16 queries.
 //
 // Register i of a tile holds column i / 4 * 8 + lane % 4 * 2 + i % 2, of row lane / 4 if i / 2 is
 // even and of the row 8 below if it is odd. WGMMA and mma.sync agree on that.
@@ -63,13 +63,19 @@ class OnlineSoftmax {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int query = min(row + int(threadIdx.x % 32 / 4) + half * 8, p.queries - 1);
-        softmax.peak_[half] = static_cast<float>(sinks[query * p.sink.row_stride]) * p.sink_scale;
-        // The four threads of a row share its weight of 1.
-        softmax.sums[half] = softmax.peak_[half] == kMinusInfinity ? 0.0f : 0.25f;
+        softmax.start_with_sink(half, static_cast<float>(sinks[query * p.sink.row_stride]), p);
       }
     }
     return softmax;
   }
+
+  BYOC_DEVICE void start_with_sink(int half, float sink, const Params& p) {
+    peak_[half] = sink * p.sink_scale;
+    // The four threads of a row share its weight of 1.
+    sums[half] = peak_[half] == kMinusInfinity ? 0.0f : 0.25f;
+  }
+
+  BYOC_DEVICE float peak(int half) const { return peak_[half]; }
 
   BYOC_DEVICE Scores mask(float (&scores)[kCount], const typename T::Masks& masks, Cover cover,
                           const Params& p) const {
@@ -90,6 +96,10 @@ class OnlineSoftmax {
   BYOC_DEVICE void weigh(float (&scores)[kCount], Scores state, const Params& p,
                          const Item<T>& item, int row, int key) {
     item.hide_unseen_keys(scores, p, row, key);
+    weigh(scores, state, p);
+  }
+
+  BYOC_DEVICE void weigh(float (&scores)[kCount], Scores state, const Params& p) {
     const float scale = state == Scores::kScaled ? 1.0f : p.scale;
     float origin[2], offset[2];
 #pragma unroll
@@ -137,6 +147,19 @@ BYOC_DEVICE void pack_weights(const float* weights, uint32_t* packed) {
   }
 }
 
+// Divides a row's values by its sum.
+template <Guard Kind>
+class Normaliser {
+  float factor_;
+  bool zeros_;
+
+ public:
+  BYOC_DEVICE explicit Normaliser(float sum)
+      : factor_(Kind == Guard::kAllMasked && sum == 0.0f ? 0.0f : __fdividef(1.0f, sum)),
+        zeros_(Kind == Guard::kAnyNan && !(sum > 0.0f)) {}
+  BYOC_DEVICE float operator()(float value) const { return zeros_ ? 0.0f : value * factor_; }
+};
+
 template <class T>
 constexpr int kStorePitch = T::kStoreLine + 16;
 template <class T>
@@ -150,16 +173,12 @@ BYOC_DEVICE void store_rows(const float (&values)[Count], const float (&sums)[2]
   const int queries = item.queries(p);
   if (row >= queries) return;
   const int lane = threadIdx.x % 32;
-  float factor[2];
-  bool zeros[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    float sum = sums[half] + __shfl_xor_sync(kWholeWarp, sums[half], 1);
-    sum += __shfl_xor_sync(kWholeWarp, sum, 2);
-    factor[half] = T::kGuard == Guard::kAllMasked && sum == 0.0f ? 0.0f : __fdividef(1.0f, sum);
-    zeros[half] = T::kGuard == Guard::kAnyNan && !(sum > 0.0f);
-  }
-  auto result = [&](int i) { return zeros[i / 2 % 2] ? 0.0f : values[i] * factor[i / 2 % 2]; };
+  auto of_row = [&](int half) {
+    const float sum = sums[half] + __shfl_xor_sync(kWholeWarp, sums[half], 1);
+    return Normaliser<T::kGuard>(sum + __shfl_xor_sync(kWholeWarp, sum, 2));
+  };
+  const Normaliser<T::kGuard> normalised[] = {of_row(0), of_row(1)};
+  auto result = [&](int i) { return normalised[i / 2 % 2](values[i]); };
   Out* out = static_cast<Out*>(const_cast<void*>(p.out.data)) + p.out.batch(item.batch) +
              row * p.out.row_stride;
 

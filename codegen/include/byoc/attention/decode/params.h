@@ -1,0 +1,29 @@
+// What the host hands to the kernel for few queries. Both g++ and nvcc read this file.
+#pragma once
+
+#include "byoc/attention/params.h"
+
+namespace byoc::attention::decode {
+
+constexpr int kMostWarps = 8, kMostSplits = 16;
+
+// Key j lies in row j % size of the page that column j / size of the table names.
+struct Pages {
+  View table;
+  Divisor size;
+  int64_t count, key_stride, value_stride;  // of the pools' pages
+};
+
+// A group is the heads that share their K and V. Its rows are their queries, head by head, and an
+// item is 16 of those.
+struct Params : attention::Params {
+  int group;
+  Divisor rows_per_head;
+  Divisor splits;     // the blocks of an item, which are one cluster
+  int mask_rows;      // so many rows in a row show all that the masks hold for an item
+  int prefetched;     // tiles that each warp asks L2 for while the kernel before still runs
+  bool finite_fills;  // whether a mask may hide keys by less than infinity
+  Pages pages;
+};
+
+}  // namespace byoc::attention::decode
