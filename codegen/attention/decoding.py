@@ -1,6 +1,5 @@
 """The kernel for few queries: which specs it serves, and its forms."""
 
-import math
 from dataclasses import dataclass, replace
 
 from ..expr.dtypes import DTYPES
@@ -14,22 +13,16 @@ _STAGE_BYTES = 8 << 10
 _FEW_KEYS = 64
 
 
-def group(spec: AttentionSpec) -> int:
-    """How many heads in a row share their K and V."""
-    views = (spec.k, spec.v, *([spec.pages.table] if spec.pages else []))
-    return math.gcd(*(view.sharing_heads for view in views)) or 1
-
-
 def item_rows(spec: AttentionSpec) -> int:
     """Fewer rows need less shared memory, and up to 8 only half of the softmax."""
-    rows = WARP_ROWS if spec.queries.symbols else group(spec) * spec.queries.factor
+    rows = WARP_ROWS if spec.queries.symbols else spec.group * spec.queries.factor
     return next((count for count in (4, 8) if rows <= count), WARP_ROWS)
 
 
 def mask_rows(spec: AttentionSpec) -> Size:
     """So many rows in a row show all that the masks hold for a group."""
     views = [mask.view for mask in spec.masks]
-    if any(view.sharing_heads % group(spec) for view in views):
+    if any(view.sharing_heads % spec.group for view in views):
         return Size(WARP_ROWS)
     return spec.queries if any(view.row_stride != ZERO for view in views) else Size(1)
 
@@ -84,8 +77,8 @@ def decode_kernels(spec: AttentionSpec, arch: str) -> list[DecodeKernel]:
     if not (_is_readable(spec) and _gains(spec)):
         return []
     row = (spec.depth + spec.value_depth) * DTYPES[spec.dtype].bytes
-    wide = 32 * row <= _STAGE_BYTES and not (spec.pages and spec.pages.size % 32)
-    rings = [DecodeKernel(32 if wide else 16, stages) for stages in (2, 3)]
-    rings = [k for k in rings if k.block_bytes(spec) + k.warp_bytes(spec) <= shared_limit(arch)]
+    wide = 32 * row <= _STAGE_BYTES and not any(pages.size % 32 for pages in spec.pages or ())
+    rings = [DecodeKernel(32 if wide else 16, stages) for stages in (2, 3, 1)]
+    rings = [k for k in rings if k.block_bytes(spec) + k.warp_bytes(spec) <= shared_limit(arch)][:2]
     splits = (1, 2, 4, 8, _MOST_SPLITS) if arch == HOPPER else (1,)
     return rings + [replace(k, warps=w, splits=s) for k in rings for w in (4, 8) for s in splits]

@@ -10,7 +10,7 @@ from ..expr.sizes import ZERO, product
 from ..gpu import HOPPER
 from ..source import DeviceCode, RegionCode
 from ..toolchain import cache
-from .decoding import DecodeKernel, group, item_rows, mask_rows
+from .decoding import DecodeKernel, item_rows, mask_rows
 from .kernels import Kernel, round_up, tile_alignment
 from .plan import Plan
 from .spec import LARGEST_COUNT, AttentionSpec, Mask, ScoreSteps, View
@@ -117,14 +117,15 @@ def _structs(spec: AttentionSpec, tile_n: int, config: list[str]) -> list[str]:
 
 
 def _decode_code(spec: AttentionSpec, kernel: DecodeKernel, arch: str) -> DeviceCode:
-    block, warp, pages = kernel.block_bytes(spec), kernel.warp_bytes(spec), spec.pages
+    block, warp = kernel.block_bytes(spec), kernel.warp_bytes(spec)
+    indices = [f"{spec.dtype_of(pages.table)}_t" for pages in spec.pages or ()] or ["void"] * 2
     config = [
         constants("int", kRows=item_rows(spec), kStages=kernel.stages),
         constants("int", kBlockBytes=block, kWarpBytes=warp),
         f"using Masks = byoc::attention::decode::Masks<{', '.join(_mask_names(spec))}>;",
         f"using Operands = byoc::attention::decode::Operands<{', '.join(_operand_names(spec))}>;",
-        f"using Page = {spec.dtype_of(pages.table) + '_t' if pages else 'void'};",
-        constants("bool", kWraps=bool(pages and pages.wraps)),
+        f"using KeyPage = {indices[0]};",
+        f"using ValuePage = {indices[1]};",
         *_ampere_config(spec),
     ]
     include = '#include "byoc/attention/decode/kernel.cuh"\n'
@@ -136,7 +137,7 @@ def _decode_code(spec: AttentionSpec, kernel: DecodeKernel, arch: str) -> Device
     return DeviceCode(
         name,
         f"{body}\nBYOC_DECODE_ATTENTION({name}, Config)\n",
-        f'byoc::attention::decode::Kernel {name}("{name}", {name}_image, "{arch}",\n    {shape});',
+        f'byoc::attention::decode::Launcher {name}("{name}", {name}_image, "{arch}", {shape});',
         (name,),
     )
 
@@ -212,23 +213,15 @@ def _variant_fields(spec: AttentionSpec) -> Iterator[tuple[str, object]]:
 
 
 def _decode_layout(spec: AttentionSpec, kernel: DecodeKernel) -> str:
-    paging: dict[str, object] = {}
-    if pages := spec.pages:
-        paging = {
-            "table": _operand(spec, pages.table),
-            "page_size": pages.size,
-            "page_count": pages.count,
-            "key_stride": pages.key_stride,
-            "value_stride": pages.value_stride,
-        }
+    pages = (braces([_operand(spec, p.table), p.size, p.count, p.stride]) for p in spec.pages or ())
     return fields(
-        group=group(spec),
+        group=spec.group,
         mask_rows=mask_rows(spec),
         float_masks=any(spec.dtype_of(mask.view) != "bool" for mask in spec.masks),
         warps=kernel.warps,
         splits=kernel.splits,
         prefetched=kernel.prefetched,
-        **paging,
+        pages=braces(pages),
     )
 
 

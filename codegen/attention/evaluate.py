@@ -8,7 +8,7 @@ import numpy as np
 
 from ..expr import scalars
 from ..expr.dtypes import DTYPES
-from .spec import EVERY_KEY, LARGE_MASK, AttentionSpec, Mask, ScoreSteps, View
+from .spec import EVERY_KEY, LARGE_MASK, AttentionSpec, Mask, Pages, ScoreSteps, View
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -78,8 +78,20 @@ def evaluate(spec: AttentionSpec, arrays: Sequence[np.ndarray], symbols: Sequenc
             values = arrays[view.tensor].reshape(-1)[locate(view, heads, rows, columns)]
             return values if values.dtype.kind in "biu" else values.astype(np.float32)
 
+        def cached(view: View, depth: slice, pages: Pages | None) -> np.ndarray:
+            if not pages:
+                return read(view, columns, depth)
+            table = read(pages.table, one, slice(0, keys // pages.size)).astype(np.int64)
+            if ((table < 0) | (table >= pages.count.value(symbols))).any():
+                raise IndexError("attention: the index of a page is out of range")
+            starts = table.mT[..., None] * pages.stride.value(symbols)
+            index = starts + locate(view, heads, slice(0, pages.size), depth)[:, None]
+            values = arrays[view.tensor].reshape(-1)[index.reshape(len(heads), keys, depth.stop)]
+            return values.astype(np.float32)
+
         depth, value_depth, one = (slice(0, n) for n in (spec.depth, spec.value_depth, 1))
-        scores = read(spec.q, rows, depth) @ read(spec.k, columns, depth).mT
+        key_pages, value_pages = spec.pages or (None, None)
+        scores = read(spec.q, rows, depth) @ cached(spec.k, depth, key_pages).mT
         if spec.steps:
             scores = _stepped(spec.steps, scores, list(map(read, spec.steps.operands)))
         scores = scores * np.float32(spec.scale)
@@ -89,7 +101,7 @@ def evaluate(spec: AttentionSpec, arrays: Sequence[np.ndarray], symbols: Sequenc
             first = read(bounds.first, rows, one) if bounds.first else 0
             scores = _within(scores, first, read(bounds.end, rows, one) if bounds.end else keys)
         sinks = read(spec.sink.view, rows, one) if spec.sink else -np.inf
-        result = _weights(spec, scores, sinks) @ read(spec.v, columns, value_depth)
+        result = _weights(spec, scores, sinks) @ cached(spec.v, value_depth, value_pages)
         arrays[spec.out.tensor].reshape(-1)[locate(spec.out, heads, rows, value_depth)] = result
 
     step = max(_SCORES_AT_ONCE // max(queries * keys, 1), 1)

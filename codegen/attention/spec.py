@@ -20,6 +20,7 @@ FLOATS = ("float16", "bfloat16", "float32")
 MAX_DEPTH = 512
 PART_DEPTH = 256  # the most columns of V whose sums fit in a warp's registers
 FEW_QUERIES = 16  # up to here, the keys are split over blocks
+PAGE_STEP = 16  # a page holds whole tiles of keys
 MAX_MASKS, MAX_STEP_OPERANDS, LARGEST_COUNT = 2, 4, 1 << 29  # as in attention/params.h
 # The sum with a mask value this large is rounded as the graph rounds it, since that rounding
 # decides what a fully masked row gives. The same number stands in attention/masks.cuh.
@@ -98,19 +99,16 @@ class Packed:
 
 @dataclass(frozen=True)
 class Pages:
-    """Key j is row j % size of the page that column j // size of `table` names, in K and in V.
+    """Key j is row j % size of the page that column j // size of `table` names.
 
-    Their views are those of the first of `count` pages. If it `wraps`, a negative index counts from
-    the last. Only the indices of pages that hold a key with a weight have to be valid.
+    The view of K or V is that of the first of `count` pages, which lie `stride` apart.
     """
 
     FIRST_FORMAT: ClassVar[int] = 2
     table: View
     size: int
     count: Size
-    key_stride: Size
-    value_stride: Size
-    wraps: bool
+    stride: Size
 
 
 @dataclass(frozen=True)
@@ -161,11 +159,17 @@ class AttentionSpec(Spec):
     packed: Packed | None = field(default=None, metadata=OPTIONAL)
     steps: ScoreSteps | None = field(default=None, metadata=OPTIONAL)
     sink: Sink | None = field(default=None, metadata=OPTIONAL)
-    pages: Pages | None = field(default=None, metadata=OPTIONAL)
+    pages: tuple[Pages, Pages] | None = field(default=None, metadata=OPTIONAL)  # of K and V
 
     @property
     def step_operands(self) -> tuple[View, ...]:
         return self.steps.operands if self.steps else ()
+
+    @property
+    def group(self) -> int:
+        """How many heads in a row share their K and V."""
+        views = (self.k, self.v, *(pages.table for pages in self.pages or ()))
+        return math.gcd(*(view.sharing_heads for view in views)) or 1
 
     @property
     def reach(self) -> Band:
@@ -286,6 +290,8 @@ class AttentionSpec(Spec):
             modes = [(mode.extent.value(symbols), mode.stride) for mode in view.batch]
             modes += [(rows, view.row_stride), (columns, view.column_stride)]
             count = math.prod(extent for extent, stride in modes if stride != ZERO)
+            if self.pages and view in (self.k, self.v):
+                count = batch // self.group * rows * columns
             read[self.tensors[view.tensor]] += count * DTYPES[self.dtype_of(view)].bytes
         moved = sum(min(size, tensor.byte_count(symbols)) for tensor, size in read.items())
         operations = 2 * batch * scores * (self.depth + self.value_depth)
@@ -299,6 +305,7 @@ class AttentionSpec(Spec):
             ends = [f"from {first:+}"] * (first > -LARGEST_COUNT)
             ends += [f"to {last:+}"] * (last < LARGEST_COUNT)
             features.append(f"keys {' '.join(ends)} of each query")
+        features += [f"pages of {self.pages[0].size} keys"] if self.pages else []
         features += ["bounds for each query"] * bool(self.bounds)
         if self.steps:
             ops = (step.op for step in self.steps.program if step.args and step.op != "cast")

@@ -117,8 +117,8 @@ class Feed:
     def base(self) -> Node:
         return self.chain[-1]
 
-    def window(self) -> Window:
-        window = Window((), Layout.contiguous(known_shape(self.base)))
+    def window(self, of_base: Window | None = None) -> Window:
+        window = of_base or Window((), Layout.contiguous(known_shape(self.base)))
         for node, source in zip(self.chain[-2::-1], self.chain[::-1], strict=False):
             if node.op in ("item", "strided_slice", "take"):
                 window = sliced(node, window)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from ...codegen.attention.spec import (
     CAUSAL,
     EVERY_KEY,
+    FEW_QUERIES,
+    FLOATS,
     MAX_MASKS,
     MAX_STEP_OPERANDS,
     AttentionSpec,
@@ -24,6 +26,7 @@ from .anchors import ANCHORS, form_at
 from .feeds import Feed, Usable, feeds
 from .forms import Form, Leeway
 from .masks import ReadMask, read_masks
+from .pages import Paged, is_aligned, paged
 from .positions import INTEGERS
 from .steps import ReadSteps, read_steps
 
@@ -44,6 +47,18 @@ def _packed(starts: tuple[Node, Node], table: TensorTable) -> Packed:
     return Packed(table.enter(rows), table.enter(columns))
 
 
+def _pages(form: Form, q: list[Access], usable: Usable) -> tuple[Paged, Paged] | None:
+    """Only the kernel for few queries reads pages. Many queries repay a copy."""
+    if form.starts or q[0].rows.symbols or q[0].rows.factor > FEW_QUERIES:
+        return None
+    if not ((k := paged(form.k, "scaled", usable)) and (v := paged(form.v, "plain", usable))):
+        return None
+    dtype = k.pool.feed.base.dtype
+    query = next((access for access in q if access.feed.base.dtype == dtype), None)
+    fits = query and dtype in FLOATS and dtype == v.pool.feed.base.dtype and is_aligned(query)
+    return (k, v) if fits else None
+
+
 @dataclass
 class Attention:
     """A form, with the tensors that its region takes and gives."""
@@ -56,6 +71,7 @@ class Attention:
     steps: ReadSteps | None
     masks: list[ReadMask]
     sink: Access | None
+    pages: tuple[Paged, Paged] | None
 
     @staticmethod
     def around(form: Form, usable: Usable) -> "Attention":
@@ -64,6 +80,10 @@ class Attention:
         v = operand_accesses(form.v, "plain", usable)
         # The weights are rounded to V's type, which must not cost the result its accuracy.
         allowed = (form.v.node.dtype, out.feed.base.dtype)
+        pages = _pages(form, q, usable)
+        pages = pages if pages and pages[1].pool.feed.base.dtype in allowed else None
+        if pages:
+            k, v = ([part.pool] for part in pages)
         for dtype in (access.feed.base.dtype for access in v):
             chosen = [
                 next((a for a in ways if a.feed.base.dtype == dtype), None) for ways in (q, k, v)
@@ -73,7 +93,9 @@ class Attention:
                 steps = form.steps and read_steps(form.steps, scores, usable)
                 masks = read_masks(form, scores, bool(steps and steps.may_hide), usable)
                 sink = _sink_access(form.sink, scores, usable) if form.sink else None
-                return Attention(form, chosen[0], chosen[1], chosen[2], out, steps, masks, sink)
+                return Attention(
+                    form, chosen[0], chosen[1], chosen[2], out, steps, masks, sink, pages
+                )
         raise Unsupported("Q, K and V differ in dtype", Cause.DTYPE)
 
     @property
@@ -137,6 +159,7 @@ class Attention:
         steps = self.steps and self.steps.lower(table, factor)
         sink = self.sink and Sink(self.sink.view(table))
         bounds, packed = self._bounds(table), form.starts and _packed(form.starts, table)
+        pages = self.pages and (self.pages[0].lower(table), self.pages[1].lower(table))
         causal, band = self._limits()
         spec = AttentionSpec(
             tuple(table.tensors),
@@ -160,6 +183,7 @@ class Attention:
             packed=packed,
             steps=steps,
             sink=sink,
+            pages=pages,
         )
         spec.validate()
         return with_readable_symbols(spec)

@@ -5,8 +5,8 @@ from tvm.relax import op
 
 from tests.support.attention_variants import (
     BF16,
-    F16,
     F32,
+    LOWEST,
     Variant,
     guarded,
     like,
@@ -51,6 +51,27 @@ def with_lengths(q, k, v, lengths):
     return static_cache(q, k, v, op.reshape(kept, [batch, 1, 1, keys]))
 
 
+def in_pages(q, keys, values, table, lengths):
+    """The pages of K hold their keys by head, and those of V their heads by key."""
+    batch, count = table.ty.shape.values
+    _, heads, size, depth = keys.ty.shape.values
+    k = op.permute_dims(op.take(keys, table, 0, mode="fast"), [0, 2, 1, 3, 4])
+    k = let(op.reshape(k, [batch, heads, count * size, depth]))
+    v = op.reshape(op.take(values, table, 0, mode="fast"), [batch, count * size, heads, depth])
+    return with_lengths(q, k, let(op.permute_dims(v, [0, 2, 1, 3])), lengths)
+
+
+def pools(size, index, queries=1):
+    pages = [(90, 2, size, 64), (90, size, 2, 64)]
+    return [("b", 8, queries, 64), *pages, ("b", "t", index), ("b", index)]
+
+
+def shuffled(arrays, rng):
+    _, keys, _, table, lengths = arrays
+    table[...] = rng.integers(0, len(keys), table.shape)
+    lengths[:] = rng.integers(0, table.shape[1] * keys.shape[2] + 1, len(lengths))
+
+
 def filled(arrays, rng):
     """Padding on the left, an empty end, a hole, and a third sequence that sees nothing."""
     mask = arrays[-1]
@@ -59,7 +80,7 @@ def filled(arrays, rng):
     at = np.arange(keys)
     kept = (at >= first // 2) & (at <= end + np.arange(queries)[:, None]) & (at // 40 != 9)
     kept[2::3, :, 0] = False
-    mask[...] = kept if mask.dtype == bool else np.where(kept, 0, -65504)
+    mask[...] = kept if mask.dtype == bool else np.where(kept, 0, LOWEST)
 
 
 def ragged(arrays, rng):
@@ -74,8 +95,13 @@ def _mask(queries=1, dtype="bool"):
 
 DECODING = {
     "static cache": Variant(static_cache, [*step(128, 4), _mask()], "bool mask", BF16, filled),
-    "finite fill": Variant(additive, [*step(80, 7, 3), _mask(3, F16)], "16 mask", F16, filled),
+    "finite fill": Variant(additive, [*step(80, 7, 3), _mask(3, BF16)], "16 mask", BF16, filled),
     "cap and sinks": Variant(capped_with_sink, [*step(256, 8), (16, 1, 1)], "tanh", BF16),
     "lengths": Variant(with_lengths, [*step(96, 3), ("b", "int32")], "bounds", F32, ragged),
     "bias by head": Variant(additive, [*step(64, 2, 2), (4, 2, "t")], "float16 mask"),
+}
+# Their size `t` counts pages.
+PAGED = {
+    "pages": Variant(in_pages, pools(16, "int32"), "pages of 16 keys, bounds", BF16, shuffled),
+    "long indices": Variant(in_pages, pools(64, "int64", 2), "pages of 64 keys", prepare=shuffled),
 }

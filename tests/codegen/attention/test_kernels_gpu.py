@@ -5,7 +5,7 @@ import pytest
 from byoc.codegen.gpu import HOPPER, local_gpu
 from tests.support.attention import CASES, check
 from tests.support.attention_variants import VARIANTS
-from tests.support.decoding import DECODING
+from tests.support.decoding import DECODING, PAGED
 
 pytestmark = pytest.mark.gpu
 
@@ -33,6 +33,11 @@ def test_decoding(name, target):
     if not local_gpu().runs(target):
         pytest.skip(f"this card cannot run {target}")
     DECODING[name].check(target, [(3, 1, 2051), (1, 1, 9008), (70, 1, 96), (2, 1, 1)])
+
+
+@pytest.mark.parametrize("name", PAGED)
+def test_pages(name):
+    PAGED[name].check(None, [(3, 1, 130), (70, 1, 3), (1, 1, 1)])
 
 
 def test_tf32():

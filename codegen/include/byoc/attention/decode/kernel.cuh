@@ -86,21 +86,18 @@ struct Kernel {
     const Rows rows = Rows::of(p, p.splits.split(rank));
     const int warp = threadIdx.x / 32, warps = blockDim.x / 32, number = rank * warps + warp;
     Stage* const ring = reinterpret_cast<Stage*>(memory_of(warp));
-    const Row head{rows.first_head, 0};
-    const Element *k = head.in<Element>(p.k), *v = head.in<Element>(p.v);
+    const int all_warps = p.splits.value * warps;
     shared.merge.prepare(p);
 
     if (p.prefetched) {
-      Walk<T> guess(p, rows, number, p.splits.value * warps, Pass::kGuess);
-#pragma unroll 1
-      for (int i = 0; i < p.prefetched; ++i) {
-        const Tile tile = guess.next();
-        if (tile.key < 0) break;
-        const int keys = guess.keys_in(tile);
-        prefetch(k + guess.offset(tile, p.k, p.pages.key_stride), p.k, keys, T::kDepth);
-        prefetch(v + guess.offset(tile, p.v, p.pages.value_stride), p.v, keys, T::kValueDepth);
+      Walk<T> guess(p, rows, number, all_warps, /*skips=*/true);
+      auto fetch = [&](const Element* k, const Element* v, int keys) {
+        prefetch(k, p.k, keys, T::kDepth);
+        prefetch(v, p.v, keys, T::kValueDepth);
         __syncwarp();
-      }
+      };
+#pragma unroll 1
+      for (int i = 0; i < p.prefetched && guess.next(fetch).key >= 0;) ++i;
     }
     wait_for_earlier_kernels();
     load_queries(shared.q, p, rows);
@@ -108,7 +105,7 @@ struct Kernel {
     // A row whose keys are all lowered alike weighs them all, which takes a second round.
 #pragma unroll 1
     for (int round = 0;; ++round) {
-      Walk<T> walk(p, rows, number, p.splits.value * warps, round ? Pass::kThorough : Pass::kUsual);
+      Walk<T> walk(p, rows, number, all_warps, /*skips=*/round == 0);
       OnlineSoftmax<T> softmax{};
       if constexpr (!std::is_void_v<typename T::Sink>) {
 #pragma unroll
@@ -123,7 +120,11 @@ struct Kernel {
 #pragma unroll 1
       for (int turn = -kStages, at = 0;; ++turn, at = at + 1 == kStages ? 0 : at + 1) {
         Stage& stage = ring[at];
-        if (turn == 0) wait_for_copy_groups<kStages>(), __syncthreads();
+        if (turn == 0) {
+          walk.check_pages(rank * blockDim.x + threadIdx.x, all_warps * 32);
+          wait_for_copy_groups<kStages>();  // Q's
+          __syncthreads();
+        }
         if (turn >= 0) {
           if (tiles[0].key < 0) break;
           wait_for_copy_groups<kStages - 1>();
@@ -137,12 +138,10 @@ struct Kernel {
         }
 #pragma unroll
         for (int i = 1; i < kStages; ++i) tiles[i - 1] = tiles[i];
-        const Tile tile = tiles[kStages - 1] = walk.next();
-        if (tile.key >= 0) {
-          const int keys = walk.keys_in(tile);
-          stage.k.load(p.k, k + walk.offset(tile, p.k, p.pages.key_stride), 0, keys);
-          stage.v.load(p.v, v + walk.offset(tile, p.v, p.pages.value_stride), 0, keys);
-        }
+        tiles[kStages - 1] = walk.next([&](const Element* k, const Element* v, int keys) {
+          stage.k.load(p.k, k, 0, keys);
+          stage.v.load(p.v, v, 0, keys);
+        });
         close_copy_group();
       }
       part_of(warp).set(values, softmax);

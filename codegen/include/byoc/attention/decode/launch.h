@@ -20,16 +20,18 @@ struct Layout {
   bool float_masks;
   int warps, splits;  // zero leaves it to the sizes
   int prefetched;
-  Operand table;
-  int64_t page_size, page_count, key_stride, value_stride;
+  struct {
+    Operand table;
+    int64_t size, count, stride;
+  } pages[2];
 };
 
-class Kernel {
+class Launcher {
   // So many keep enough bytes in flight for one multiprocessor's share of the bandwidth.
   static constexpr int kWarpsPerProcessor = 8, kUsualWarps = 4;
 
  public:
-  Kernel(const char* name, const void* image, const char* arch, KernelShape shape)
+  Launcher(const char* name, const void* image, const char* arch, KernelShape shape)
       : function_(name, image, arch, Function::kAllSharedMemory), shape_(shape) {}
 
   [[gnu::noinline]] void launch(const Call& call, const Layout& layout, const Problem& problem) {
@@ -61,9 +63,10 @@ class Kernel {
     p.prefetched = shape_.clusters ? layout.prefetched : 0;
     p.finite_fills = layout.float_masks;
     for (float fill : problem.fills) p.finite_fills |= fill != 0 && std::isfinite(fill);
-    p.pages = {layout.table.view(), Divisor::of(layout.page_size),
-               std::min<int64_t>(layout.page_count, INT32_MAX), layout.key_stride,
-               layout.value_stride};
+    for (int i = 0; i < 2; ++i) {
+      const auto& [table, size, count, stride] = layout.pages[i];
+      p.pages[i] = {table.view(), Divisor::of(size), count, stride};
+    }
 
     Grid grid(items * splits, warps * 32, 1, shared_bytes(warps), call.stream());
     if (splits > 1) {

@@ -11,7 +11,7 @@ constexpr int kMostWarps = 8, kMostSplits = 16;
 struct Pages {
   View table;
   Divisor size;
-  int64_t count, key_stride, value_stride;  // of the pools' pages
+  int64_t count, stride;  // of the pool's pages
 };
 
 // A group is the heads that share their K and V. Its rows are their queries, head by head, and an
@@ -23,7 +23,7 @@ struct Params : attention::Params {
   int mask_rows;      // so many rows in a row show all that the masks hold for an item
   int prefetched;     // tiles that each warp asks L2 for while the kernel before still runs
   bool finite_fills;  // whether a mask may hide keys by less than infinity
-  Pages pages;
+  Pages pages[2];     // of K and of V
 };
 
 }  // namespace byoc::attention::decode

@@ -4,8 +4,7 @@
 // lie. Each lane looks at the masks and the page of one of the warp's next 32 tiles.
 #pragma once
 
-#include "byoc/attention/decode/rows.cuh"
-#include "byoc/common/checked.cuh"
+#include "byoc/attention/decode/cache.cuh"
 
 namespace byoc::attention::decode {
 
@@ -13,30 +12,31 @@ namespace byoc::attention::decode {
 // HIDING_FILL in bands.py is the same as a power of e.
 constexpr float kHiding = -60000.0f * kLog2E;
 
-// A guess runs beside the kernel before, so it may read anything. A thorough walk skips no tile for
-// its masks.
-enum class Pass { kGuess, kUsual, kThorough };
-
 struct Tile {
   int key = -1;  // if there is no more
   bool open;     // the masks change none of its scores
-  int page;
 };
 
-// `T` gives kTileN, kLimits, Masks and Page, which is void or the type of the table.
+// `T` gives kTileN, kLimits, Element, Masks, KeyPage and ValuePage. Whatever it reads, it stays
+// within the tensors, so it may also run as a guess, while the kernel before still writes them.
 template <class T>
 class Walk {
+  using Element = typename T::Element;
+  using Keys = Cache<Element, typename T::KeyPage>;
+  using Values = Cache<Element, typename T::ValuePage>;
   static constexpr int kTileN = T::kTileN;
 
   const Params& p_;
   const Rows rows_;
-  const Pass pass_;
+  const Keys keys_;
+  const Values values_;
+  const bool skips_;
   const int step_;
   int first_[2], end_[2];  // of this thread's two rows
   int last_end_;
   int key_;  // of lane 0's tile
   unsigned left_ = 0, open_ = 0;
-  int page_ = 0;
+  const Element *paged_keys_ = nullptr, *paged_values_ = nullptr;  // of this lane's tile
 
   BYOC_DEVICE int bound(int side, Row row) const {
     if (T::kLimits != Limits::kBounds || !p_.bounds[side].data) return side * p_.keys;
@@ -45,13 +45,8 @@ class Walk {
 
   BYOC_DEVICE void survey() {
     const int key = key_ + threadIdx.x % 32 * step_;
-    bool seen = key < last_end_, open = pass_ != Pass::kThorough || !T::Masks::kAny;
-    int64_t page = 0;
-    if constexpr (kPaged) {
-      const auto* table = Row{rows_.first_head, 0}.in<typename T::Page>(p_.pages.table);
-      int within = key;
-      if (seen) page = __ldcg(table + p_.pages.size.split(within) * p_.pages.table.column_stride);
-    }
+    bool seen = key < last_end_, open = skips_;
+    if (Keys::kPaged && seen) paged_keys_ = keys_.at(key), paged_values_ = values_.at(key);
     if (T::Masks::kAny && seen && open) {
       seen = false;
 #pragma unroll 1
@@ -62,22 +57,20 @@ class Walk {
         for (float value : masked) seen |= !(value * p_.exponent <= kHiding);
       }
     }
-    if constexpr (kPaged) {
-      if (T::kWraps && page < 0) page += p_.pages.count;
-      const bool valid = page >= 0 && page < p_.pages.count;
-      if (pass_ == Pass::kGuess) seen &= valid;
-      page_ = byoc_checked(page, valid || !seen, "a page's index is out of range");
-    }
+    if constexpr (Keys::kPaged) seen &= paged_keys_ && paged_values_;
     left_ = __ballot_sync(kWholeWarp, seen);
     open_ = __ballot_sync(kWholeWarp, open);
   }
 
  public:
-  static constexpr bool kPaged = !std::is_void_v<typename T::Page>;
-
-  // For warp `number` of the item's `count`.
-  BYOC_DEVICE Walk(const Params& p, Rows rows, int number, int count, Pass pass)
-      : p_(p), rows_(rows), pass_(pass), step_(count * kTileN) {
+  // For warp `number` of the item's `count`. It `skips` the tiles that the masks hide.
+  BYOC_DEVICE Walk(const Params& p, Rows rows, int number, int count, bool skips)
+      : p_(p),
+        rows_(rows),
+        keys_(p.k, p.pages[0], rows.first_head),
+        values_(p.v, p.pages[1], rows.first_head),
+        skips_(skips),
+        step_(count * kTileN) {
     int least = p.keys, most = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -90,25 +83,28 @@ class Walk {
     key_ = (__reduce_min_sync(kWholeWarp, least) / kTileN + number) * kTileN - 32 * step_;
   }
 
-  BYOC_DEVICE Tile next() {
+  // If there is a further tile, `fetch` gets its start in K and in V, and how many keys it has.
+  template <class Fetch>
+  BYOC_DEVICE Tile next(Fetch fetch) {
     while (!left_) {
       key_ += 32 * step_;
       if (key_ >= last_end_) return {};
       survey();
     }
-    const int lane = __ffs(left_) - 1;
+    const int lane = __ffs(left_) - 1, key = key_ + lane * step_;
     left_ &= left_ - 1;
-    const int page = kPaged ? __shfl_sync(kWholeWarp, page_, lane) : 0;
-    return {key_ + lane * step_, bool(open_ >> lane & 1), page};
+    auto start = [&](const auto& cache, const Element* paged) {
+      if constexpr (!Keys::kPaged) return cache.at(key);
+      return reinterpret_cast<const Element*>(
+          __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(paged), lane));
+    };
+    fetch(start(keys_, paged_keys_), start(values_, paged_values_), min(last_end_ - key, kTileN));
+    return {key, bool(open_ >> lane & 1)};
   }
 
-  // No row sees the tile's later keys.
-  BYOC_DEVICE int keys_in(Tile tile) const { return min(last_end_ - tile.key, kTileN); }
-
-  // From a head's first element to the tile's, in K or V.
-  BYOC_DEVICE int64_t offset(Tile tile, const View& view, int64_t page_stride) const {
-    if constexpr (kPaged) p_.pages.size.split(tile.key);
-    return tile.key * view.row_stride + (kPaged ? tile.page * page_stride : 0);
+  BYOC_DEVICE void check_pages(int thread, int threads) const {
+    keys_.check(p_.keys, thread, threads);
+    values_.check(p_.keys, thread, threads);
   }
 
   BYOC_DEVICE void hide_unseen_keys(float (&scores)[kTileN / 2], int half, Tile tile) const {

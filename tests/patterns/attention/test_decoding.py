@@ -1,0 +1,55 @@
+"""Few queries over a cache: what is recognised, and its values on the NumPy back end."""
+
+import numpy as np
+import pytest
+
+import byoc
+from byoc.codegen.attention.decoding import DecodeKernel
+from byoc.codegen.attention.plan import candidates, plan
+from byoc.codegen.families import spec_from_json
+from byoc.codegen.spec import to_json
+from byoc.runner import Runner
+from tests.support.attention import CASES
+from tests.support.attention_variants import Variant
+from tests.support.decoding import DECODING, PAGED, in_pages, pools, shuffled
+from tests.support.graphs import check_specs, only_spec
+from tests.support.reference import random_inputs
+
+STEPS = DECODING | PAGED
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_group_shares_its_keys(name):
+    variant = STEPS[name]
+    spec = only_spec(variant.module())
+    assert variant.features in spec.describe()
+    assert spec.group == variant.shapes[0][1] // 2
+    assert all(isinstance(candidates(spec, a)[0], DecodeKernel) for a in ("sm_80", "sm_90a"))
+    variant.check("cpu", [(3, 1, 37), (1, 1, 1)])
+
+
+def test_symbolic_queries_choose_their_kernel_at_run_time():
+    (limit, few), (_, many) = plan(only_spec(CASES["plain"].module()), "sm_90a", None).kernels
+    assert (limit, type(few), many.hopper) == (16, DecodeKernel, True)
+
+
+def test_a_stored_region_keeps_its_pages():
+    check_specs(mod := PAGED["pages"].module())
+    assert spec_from_json(to_json(spec := only_spec(mod))) == spec
+
+
+@pytest.mark.parametrize("shapes", [pools(24, "int32"), pools(16, "int32", queries=17)])
+def test_pages_that_no_kernel_reads_are_gathered_first(shapes):
+    variant = Variant(in_pages, shapes, "", prepare=shuffled)
+    assert only_spec(variant.module()).pages is None
+    variant.check("cpu", [(2, 1, 3)])
+
+
+@pytest.mark.parametrize("index", [-1, 90, 1 << 32])
+def test_every_page_index_is_checked(index):
+    mod = PAGED["long indices"].module()
+    arrays = random_inputs(mod, {"b": 2, "t": 3})
+    shuffled(arrays, np.random.default_rng(0))
+    arrays[3][1, 2] = index
+    with pytest.raises(IndexError, match="index of a page"):
+        Runner(byoc.compile(mod, "cpu"))(*arrays)
