@@ -2,7 +2,7 @@
 // so few rows, a tile's share of them is tiny.
 #pragma once
 
-#include <utility>
+#include <tuple>
 
 #include "byoc/attention/decode/params.h"
 #include "byoc/attention/softmax.cuh"
@@ -120,22 +120,20 @@ struct Masks {
 
 template <class... Kinds>
 struct Operands {
-  template <class Steps, int Count>
+  // Gathers a line of each kind, then runs the steps.
+  template <class Steps, int Count, class... Lines>
   BYOC_DEVICE static void apply(float (&scores)[Count], int half, const Params& p, Row row,
-                                int first) {
-    apply<Steps>(scores, half, p, row, first, std::index_sequence_for<Kinds...>{});
-  }
-
- private:
-  template <class Steps, int Count, size_t... I>
-  BYOC_DEVICE static void apply(float (&scores)[Count], int half, const Params& p, Row row,
-                                int first, std::index_sequence<I...>) {
-    [&](auto... lines) {
+                                int first, Lines... lines) {
+    if constexpr (sizeof...(Lines) < sizeof...(Kinds)) {
+      using Kind = std::tuple_element_t<sizeof...(Lines), std::tuple<Kinds...>>;
+      apply<Steps>(scores, half, p, row, first, lines...,
+                   Line<Kind>(p.operands[sizeof...(Lines)], row));
+    } else {
       for_scores(scores, half, first, [&](float& score, int key) {
         const float product = score * p.early_scale;
         score = Steps::apply(&product, row.query, key, lines.at(p, key)...);
       });
-    }(Line<Kinds>(p.operands[I], row)...);
+    }
   }
 };
 
