@@ -8,6 +8,7 @@ masks and biases, and FlexAttention's block masks, are made ahead and are not ti
 
 import argparse
 import json
+import math
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +28,7 @@ from scripts.lib.attention_works import Problem, Work, module
 from scripts.lib.cold_timing import cold_microseconds
 
 ROUNDS = 11
-GRAPH_OPERATIONS = 3e11
+GRAPH_OPERATIONS, GRAPH_ELEMENTS = 3e11, 4e9
 BACK_ENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -60,6 +61,11 @@ WORKS = [
     Work(1, 64, 4096, 64, "window", "bfloat16", "sinks", 128),
     Work(1, 32, 8192, 128, "packed", "bfloat16"),
     Work(2, 32, 4096, 128, "documents", "bfloat16"),
+    *(
+        Work(batch, 32, keys, 128, mask, "bfloat16", group=4)
+        for mask in ("", "padding")
+        for batch, keys in ((1, 2048), (1, 32768), (16, 2048), (64, 8192))
+    ),
 ]
 
 
@@ -67,7 +73,9 @@ def through_sdpa(addend: torch.Tensor | None, causal: bool, back_end: SDPBackend
     def call(tensors: Tensors) -> torch.Tensor:
         q, k, v = (x.transpose(1, 2) for x in tensors[:3])
         with sdpa_kernel(back_end):
-            mixed = F.scaled_dot_product_attention(q, k, v, addend, is_causal=causal)
+            mixed = F.scaled_dot_product_attention(
+                q, k, v, addend, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+            )
         return mixed.transpose(1, 2)
 
     return call
@@ -106,7 +114,7 @@ def through_library(function: Any) -> Contender:
 
 def peers(problem: Problem, flex: bool) -> dict[str, Contender]:
     """Those that take this work."""
-    offered = {"flex": through_flex(problem)} if flex else {}
+    offered = {"flex": through_flex(problem)} if flex and not problem.work.group else {}
     if problem.work.step not in ("soft cap", "sinks"):
         addend = problem.addend()
         causal = addend is None and problem.work.mask == "causal"
@@ -125,7 +133,8 @@ def peers(problem: Problem, flex: bool) -> dict[str, Contender]:
 
 
 def measure(problem: Problem, contenders: dict[str, Contender]) -> dict[str, float]:
-    count = int(min(max(GRAPH_OPERATIONS / problem.work.operations, 2), 16))
+    most = min(16, GRAPH_ELEMENTS / math.prod(problem.work[:4]))
+    count = int(max(min(GRAPH_OPERATIONS / problem.work.operations, most), 2))
     copies = [problem.arguments() for _ in range(count)]
     wanted = problem.corner(copies[0])
     graphs, results = {}, []
@@ -163,7 +172,8 @@ def main() -> None:
         fastest = min((time for name, time in times.items() if name != "byoc"), default=None)
         cells = [f"{times[name]:.1f}" if name in times else "" for name in COLUMNS]
         speed = f"{fastest / times['byoc']:.2f}" if fastest else ""
-        features = ", ".join(filter(None, [f"{work.mask} {work.span or ''}".strip(), work.step]))
+        step = f"one query, groups of {work.group}" if work.group else work.step
+        features = ", ".join(filter(None, [f"{work.mask} {work.span or ''}".strip(), step]))
         table.append([", ".join(map(str, work[:4])), features, work.dtype, *cells, speed])
     if args.json:
         args.json.write_text(json.dumps({"card": torch.cuda.get_device_name(), "rows": figures}))

@@ -240,6 +240,8 @@ def emit(spec: AttentionSpec, plan: Plan, arch: str) -> RegionCode:
         "});",
     ]
     body, kernels, header = [], [], "byoc/attention/launch.h"
+    if spec.value_rows:
+        body.append(f"call.expect_equal_depths({spec.keys}, {spec.value_rows});")
     for limit, kernel in plan.kernels:
         if isinstance(kernel, DecodeKernel):
             kernels.append(_decode_code(spec, kernel, arch))

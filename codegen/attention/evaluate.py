@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..errors import ByocError
 from ..expr import scalars
 from ..expr.dtypes import DTYPES
 from .spec import EVERY_KEY, LARGE_MASK, AttentionSpec, Mask, Pages, ScoreSteps, View
@@ -58,6 +59,8 @@ def _sequences(starts: np.ndarray, total: int) -> list[slice]:
 def evaluate(spec: AttentionSpec, arrays: Sequence[np.ndarray], symbols: Sequence[int]) -> None:
     """Fill the output among `arrays`, which stand for `spec.tensors`."""
     batch, queries, keys = (size.value(symbols) for size in (spec.batch, spec.queries, spec.keys))
+    if spec.value_rows and (count := spec.value_rows.value(symbols)) != keys:
+        raise ByocError(f"the inner sizes of a matmul differ: {keys} and {count}")
     sequences = [(slice(0, queries), slice(0, keys))]
     if spec.packed:
         rows = _sequences(arrays[spec.packed.queries], queries)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..expr.sizes import Mode, Size
 from ..family import Tuned
+from ..gpu import HOPPER
 from ..problems import FlatTensors, at_sizes, bucket_symbols, merged
 from .decoding import DecodeKernel, decode_kernels
 from .kernels import Kernel, choose, kernels_for
@@ -44,9 +45,18 @@ def _problem(spec: AttentionSpec, symbols: Sequence[int]) -> AttentionSpec:
     return replace(spec, tensors=tuple(tensors), argument_count=len(tensors))
 
 
+def _decoding(spec: AttentionSpec, arch: str) -> list[DecodeKernel]:
+    """The kernels for few queries, if the spec never has more."""
+    few = not spec.queries.symbols and spec.queries.factor <= FEW_QUERIES
+    return decode_kernels(spec, arch) if few else []
+
+
 def problems(spec: AttentionSpec) -> dict[int | None, AttentionSpec]:
     """By the limits of their buckets; none if a tensor's values decide how much work there is."""
-    if spec.packed or spec.bounds or spec.pages:
+    if spec.packed or spec.bounds or spec.pages or spec.value_rows:
+        return {}
+    # How to split the keys follows from the sizes, which no measurement at other ones tells.
+    if (spec.batch.symbols or spec.keys.symbols) and _decoding(spec, HOPPER):
         return {}
     lengths = {*spec.queries.symbols, *spec.keys.symbols}
     count = len(spec.symbol_sources())
@@ -61,8 +71,7 @@ def always(kernel: Choice) -> Plan:
 
 def candidates(spec: AttentionSpec, arch: str) -> list[Choice]:
     """Those worth measuring, from the chosen one on. Each is right at every size."""
-    few = not spec.queries.symbols and spec.queries.factor <= FEW_QUERIES
-    if not (decoding := decode_kernels(spec, arch) if few or spec.pages else []):
+    if not (decoding := _decoding(spec, arch)):
         return [*kernels_for(spec, arch)]
     return [*decoding] if spec.pages or spec.queries == Size(1) else [*decoding, choose(spec, arch)]
 
@@ -74,6 +83,6 @@ def plan(spec: AttentionSpec, arch: str, tuned: Tuned | None) -> Plan:
         # A problem's strides may suit TMA where the spec's, at other sizes, do not.
         measured = ((limit, tuned(problem)) for limit, problem in found.items())
         kernels = merged((limit, k if k in offered else offered[0]) for limit, k in measured)
-    if spec.queries.symbols and not spec.pages and (decoding := decode_kernels(spec, arch)):
+    if spec.queries.symbols and (decoding := decode_kernels(spec, arch)):
         kernels = ((FEW_QUERIES, decoding[0]), *kernels)
     return Plan(_deciding_size(spec), kernels)

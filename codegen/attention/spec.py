@@ -160,6 +160,8 @@ class AttentionSpec(Spec):
     steps: ScoreSteps | None = field(default=None, metadata=OPTIONAL)
     sink: Sink | None = field(default=None, metadata=OPTIONAL)
     pages: tuple[Pages, Pages] | None = field(default=None, metadata=OPTIONAL)  # of K and V
+    # If their number is only known to be that of the keys when the call checks it.
+    value_rows: Size | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def step_operands(self) -> tuple[View, ...]:

@@ -149,7 +149,9 @@ class Attention:
         form, q, k, v = self.form, self.q, self.k, self.v
         if q.columns.symbols or v.columns.symbols:
             raise Unsupported("attention needs a static head size above zero", Cause.SYMBOLIC_SIZE)
-        if (q.columns, k.rows) != (k.columns, v.rows):
+        # Dynamo gives the K and the V of a growing cache a symbol each.
+        unproven = k.rows != v.rows and k.rows.symbols and v.rows.symbols
+        if q.columns != k.columns or not (k.rows == v.rows or unproven):
             raise Unsupported(
                 "the sizes of Q, K and V cannot be shown to agree", Cause.SYMBOLIC_SIZE
             )
@@ -184,6 +186,7 @@ class Attention:
             steps=steps,
             sink=sink,
             pages=pages,
+            value_rows=v.rows if unproven else None,
         )
         spec.validate()
         return with_readable_symbols(spec)

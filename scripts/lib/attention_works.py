@@ -19,6 +19,8 @@ class Work(NamedTuple):
     `causal`; `window`, the last `span` keys; `local`, `span` keys to each side; `packed`, causal
     sequences in a row; and as tensors `padding`, (B,1,1,S), `triangle`, (B,1,S,S), and
     `documents`, which holds what `packed` means.
+
+    With a `group`, it is a step of decoding: one query, whose heads share K and V in such groups.
     """
 
     batch: int
@@ -29,17 +31,26 @@ class Work(NamedTuple):
     dtype: str = "float16"
     step: str = ""
     span: int = 0
+    group: int = 0
+
+    @property
+    def queries(self) -> int:
+        return 1 if self.group else self.length
 
     @property
     def operations(self) -> float:
         keys = {"causal": self.length / 2, "window": self.span, "local": 2 * self.span}
-        pairs = self.length * keys.get(self.mask, self.length)
+        pairs = self.queries * keys.get(self.mask, self.length)
         return 4 * self.batch * self.heads * pairs * self.depth
 
     def types(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and the dtype of each of our function's arguments."""
         batch, heads, length, depth = self[:4]
-        found = dict.fromkeys("qkv", ((batch, length, heads, depth), self.dtype))
+        found: dict[str, tuple[tuple[int, ...], str]]
+        found = {"q": ((batch, self.queries, heads, depth), self.dtype)}
+        found |= dict.fromkeys(
+            "kv", ((batch, length, heads // (self.group or 1), depth), self.dtype)
+        )
         if self.mask in _TENSOR_MASKS:
             found["kept"] = (batch, 1, 1 if self.mask == "padding" else length, length), "bool"
         if self.mask == "packed":
@@ -149,7 +160,7 @@ class Problem:
         return (
             batch.view(-1, 1, 1, 1),
             heads.view(-1, 1, 1),
-            self.positions[:, None],
+            self.positions[: self.work.queries, None],
             self.positions,
         )
 
@@ -172,7 +183,7 @@ class Problem:
     def corner(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """The result of the last sequence's last head, in float64."""
         q, k, v = (x[-1, :, -1].double() for x in tensors[:3])
-        indices = (-1, -1, self.positions[:, None], self.positions)
+        indices = (-1, -1, *self._indices()[2:])
         scores = self.changed(q @ k.T * self.work.depth**-0.5, *indices)
         scores = scores.where(self.sees(*indices), -torch.inf)
         sink = self.extra[-1].item() if self.work.step == "sinks" else -torch.inf

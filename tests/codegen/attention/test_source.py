@@ -10,6 +10,7 @@ from byoc.codegen.attention.kernels import choose, kernels_for
 from byoc.codegen.toolchain import compilers
 from tests.support.attention import CASES, Case, Mask
 from tests.support.attention_variants import VARIANTS
+from tests.support.decoding import DECODING, PAGED
 from tests.support.graphs import only_spec
 
 
@@ -45,6 +46,15 @@ def test_masks_and_odd_sizes_compile():
 )
 def test_variants_compile(arch, name, wanted):
     (kernel,) = library(arch, VARIANTS[name]).kernels.values()
+    assert wanted in compilers.ptx(kernel.source, arch)
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "wanted"),
+    [("sm_90a", "pages", "st.async"), ("sm_80", "cap and sinks", "tanh.approx")],
+)
+def test_decoding_compiles(arch, name, wanted):
+    (kernel,) = library(arch, (DECODING | PAGED)[name]).kernels.values()
     assert wanted in compilers.ptx(kernel.source, arch)
 
 

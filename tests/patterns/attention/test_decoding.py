@@ -10,10 +10,10 @@ from byoc.codegen.families import spec_from_json
 from byoc.codegen.spec import to_json
 from byoc.runner import Runner
 from tests.support.attention import CASES
-from tests.support.attention_variants import Variant
+from tests.support.attention_variants import Variant, operator
 from tests.support.decoding import DECODING, PAGED, in_pages, pools, shuffled
-from tests.support.graphs import check_specs, only_spec
-from tests.support.reference import random_inputs
+from tests.support.graphs import check_specs, module, only_spec
+from tests.support.reference import assert_close, interpret, random_inputs
 
 STEPS = DECODING | PAGED
 
@@ -53,3 +53,13 @@ def test_every_page_index_is_checked(index):
     arrays[3][1, 2] = index
     with pytest.raises(IndexError, match="index of a page"):
         Runner(byoc.compile(mod, "cpu"))(*arrays)
+
+
+def test_the_lengths_of_k_and_v_are_compared_at_run_time():
+    mod = module(operator(), (1, 1, 4, 64), (1, "t", 2, 64), (1, "s", 2, 64), dtype="float16")
+    assert only_spec(mod).group == 2
+    runner = Runner(byoc.compile(mod, "cpu"))
+    arrays = random_inputs(mod, sizes := {"s": 9, "t": 9})
+    assert_close(runner(*arrays)[0], interpret(mod, arrays, sizes)[0])
+    with pytest.raises(byoc.ByocError, match="9 and 8"):
+        runner(*random_inputs(mod, {"s": 8, "t": 9}))
