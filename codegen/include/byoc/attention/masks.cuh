@@ -60,7 +60,9 @@ class MaskTile : public OperandTile<Kind, Keys> {
 
   // These two are for a tile that is constant.
   BYOC_DEVICE bool changes_nothing() const { return is_open<Kind>(first_); }
-  BYOC_DEVICE float masked(float score) const { return masked_by<Kind>(first_, source_.fill, score); }
+  BYOC_DEVICE float masked(float score) const {
+    return masked_by<Kind>(first_, source_.fill, score);
+  }
 
   BYOC_DEVICE void apply(float (&scores)[Keys / 2]) const {
     const float fill = source_.fill;
