@@ -7,8 +7,10 @@ from ..cpp import MMA_NAMES, braces, constants, fields, strided, struct
 from ..expr.dtypes import DTYPES, is_narrow_float
 from ..expr.scalars import cuda_statements
 from ..expr.sizes import ZERO, product
+from ..gpu import HOPPER
 from ..source import DeviceCode, RegionCode
 from ..toolchain import cache
+from .decoding import DecodeKernel, item_rows, mask_rows
 from .kernels import Kernel, round_up, tile_alignment
 from .plan import Plan
 from .spec import LARGEST_COUNT, AttentionSpec, Mask, ScoreSteps, View
@@ -88,34 +90,76 @@ def _ampere_config(spec: AttentionSpec) -> list[str]:
     ]
 
 
-def kernel_code(spec: AttentionSpec, kernel: Kernel, arch: str) -> DeviceCode:
-    """Lengths, strides and scales are run-time arguments, so regions share this source."""
-    family = "hopper" if kernel.hopper else "ampere"
-    masks = {f"Mask{number}": mask for number, mask in enumerate(spec.masks)}
-    operands = {f"Operand{number}": view for number, view in enumerate(spec.step_operands)}
-    config = [
+def _mask_names(spec: AttentionSpec) -> list[str]:
+    return [f"Mask{number}" for number in range(len(spec.masks))]
+
+
+def _operand_names(spec: AttentionSpec) -> list[str]:
+    return [f"Operand{number}" for number in range(len(spec.step_operands))]
+
+
+def _structs(spec: AttentionSpec, tile_n: int, config: list[str]) -> list[str]:
+    """`config` is what only one kernel's Config has."""
+    masks = zip(_mask_names(spec), spec.masks, strict=True)
+    operands = zip(_operand_names(spec), spec.step_operands, strict=True)
+    common = [
         f"using Element = {DTYPES[spec.dtype].cuda};",
         f"using Out = {DTYPES[spec.dtype_of(spec.out)].cuda};",
-        constants("int", kTileM=kernel.tile_m, kTileN=kernel.tile_n),
-        constants("int", kDepth=spec.depth, kValueDepth=spec.value_depth),
-        constants("int", kSharedBytes=kernel.shared_bytes(spec)),
+        constants("int", kTileN=tile_n, kDepth=spec.depth, kValueDepth=spec.value_depth),
+        constants("auto", kGuard=f"byoc::attention::Guard::{_GUARDS[spec.guard]}"),
+    ]
+    return [
+        *(_mask_struct(name, spec, mask) for name, mask in masks),
+        *(struct(name, _tile_members(spec, view)) for name, view in operands),
+        *([_steps_struct(spec, spec.steps)] if spec.steps else []),
+        struct("Config", [*common, *_variant_config(spec), *config]),
+    ]
+
+
+def _decode_code(spec: AttentionSpec, kernel: DecodeKernel, arch: str) -> DeviceCode:
+    block, warp = kernel.block_bytes(spec), kernel.warp_bytes(spec)
+    indices = [f"{spec.dtype_of(pages.table)}_t" for pages in spec.pages or ()] or ["void"] * 2
+    config = [
+        constants("int", kRows=item_rows(spec), kStages=kernel.stages),
+        constants("int", kBlockBytes=block, kWarpBytes=warp),
+        f"using Masks = byoc::attention::decode::Masks<{', '.join(_mask_names(spec))}>;",
+        f"using Operands = byoc::attention::decode::Operands<{', '.join(_operand_names(spec))}>;",
+        f"using KeyPage = {indices[0]};",
+        f"using ValuePage = {indices[1]};",
+        *_ampere_config(spec),
+    ]
+    include = '#include "byoc/attention/decode/kernel.cuh"\n'
+    body = "\n".join([include, *_structs(spec, kernel.tile_n, config)])
+    name = f"attention_decode_{kernel.tile_n}_{cache.digest(body)[:12]}"
+    shape = fields(
+        tile_n=kernel.tile_n, block_bytes=block, warp_bytes=warp, clusters=arch == HOPPER
+    )
+    return DeviceCode(
+        name,
+        f"{body}\nBYOC_DECODE_ATTENTION({name}, Config)\n",
+        f'byoc::attention::decode::Launcher {name}("{name}", {name}_image, "{arch}", {shape});',
+        (name,),
+    )
+
+
+def _tiled_code(spec: AttentionSpec, kernel: Kernel, arch: str) -> DeviceCode:
+    """Lengths, strides and scales are run-time arguments, so regions share this source."""
+    family = "hopper" if kernel.hopper else "ampere"
+    masks, operands = (", ".join(["kTileN", *f(spec)]) for f in (_mask_names, _operand_names))
+    config = [
+        constants("int", kTileM=kernel.tile_m, kSharedBytes=kernel.shared_bytes(spec)),
         constants("int", kStoreLine=kernel.store_line(spec)),
         constants("bool", kCausal=spec.causal != "none"),
         constants("bool", kAlignedOut=spec.is_aligned(spec.out, spec.value_depth)),
-        constants("auto", kGuard=f"byoc::attention::Guard::{_GUARDS[spec.guard]}"),
-        f"using Masks = byoc::attention::Masks<{', '.join(['kTileN', *masks])}>;",
-        f"using Operands = byoc::attention::OperandTiles<{', '.join(['kTileN', *operands])}>;",
-        *_variant_config(spec),
+        f"using Masks = byoc::attention::Masks<{masks}>;",
+        f"using Operands = byoc::attention::OperandTiles<{operands}>;",
         *(_hopper_config(spec, kernel) if kernel.hopper else _ampere_config(spec)),
     ]
     body = "\n".join(
         [
             f'#include "byoc/attention/{family}.cuh"\n',
             f"using namespace byoc::attention::{family};\n",
-            *(_mask_struct(name, spec, mask) for name, mask in masks.items()),
-            *(struct(name, _tile_members(spec, view)) for name, view in operands.items()),
-            *([_steps_struct(spec, spec.steps)] if spec.steps else []),
-            struct("Config", config),
+            *_structs(spec, kernel.tile_n, config),
         ]
     )
     name = f"attention_{family}_{kernel.tile_m}x{kernel.tile_n}_{cache.digest(body)[:12]}"
@@ -168,6 +212,19 @@ def _variant_fields(spec: AttentionSpec) -> Iterator[tuple[str, object]]:
         yield "sink_scale", _float(1 / spec.late_scale)
 
 
+def _decode_layout(spec: AttentionSpec, kernel: DecodeKernel) -> str:
+    pages = (braces([_operand(spec, p.table), p.size, p.count, p.stride]) for p in spec.pages or ())
+    return fields(
+        group=spec.group,
+        mask_rows=mask_rows(spec),
+        float_masks=any(spec.dtype_of(mask.view) != "bool" for mask in spec.masks),
+        warps=kernel.warps,
+        splits=kernel.splits,
+        prefetched=kernel.prefetched,
+        pages=braces(pages),
+    )
+
+
 def emit(spec: AttentionSpec, plan: Plan, arch: str) -> RegionCode:
     spec = spec.in_parts()
     views = {"q": spec.q, "k": spec.k, "v": spec.v, "out": spec.out}
@@ -182,9 +239,16 @@ def emit(spec: AttentionSpec, plan: Plan, arch: str) -> RegionCode:
         *(f"    .{name} = {value}," for name, value in _variant_fields(spec)),
         "});",
     ]
-    body, kernels = [], []
+    body, kernels, header = [], [], "byoc/attention/launch.h"
+    if spec.value_rows:
+        body.append(f"call.expect_equal_depths({spec.keys}, {spec.value_rows});")
     for limit, kernel in plan.kernels:
-        kernels.append(kernel_code(spec, kernel, arch))
+        if isinstance(kernel, DecodeKernel):
+            kernels.append(_decode_code(spec, kernel, arch))
+            layout, header = f"{_decode_layout(spec, kernel)}, ", "byoc/attention/decode/launch.h"
+        else:
+            kernels.append(_tiled_code(spec, kernel, arch))
+            layout = ""
         start = "" if limit is None else f"if ({plan.size} <= {limit}) return "
-        body += [f"{start}{kernels[-1].name}.launch(call, {{", *problem]
-    return RegionCode(body, "byoc/attention/launch.h", kernels)
+        body += [f"{start}{kernels[-1].name}.launch(call, {layout}{{", *problem]
+    return RegionCode(body, header, kernels)
