@@ -94,6 +94,12 @@ def numbers(text: str) -> dict[str, str]:
     return floats(text) | integers(text)
 
 
+def wrapping(text: str) -> dict[str, str]:
+    """Integers compute without a sign, since nvcc takes it that those with one never overflow."""
+    unsigned = re.sub(r"{\d}", r"{unsigned}(\g<0>)", text)
+    return floats(text) | {kind: f"{kind}({own})" for kind, own in integers(unsigned).items()}
+
+
 def _special(name: str) -> Callable[..., Any]:
     def call(x: Any) -> Any:
         import scipy.special
@@ -131,14 +137,15 @@ def _sign(x: Any) -> Any:
 # divided by zero gives zero, as in NumPy.
 _REST, _INT_REST = "fmodf({0}, {1})", "({1} == 0 || {1} == -1 ? 0 : {0} % {1})"
 _ABOVE = f"({_REST} * copysignf(1, {{1}}) < 0)"
+_FLOOR = f"rintf(({{0}} - {_REST}) / {{1}}) - {_ABOVE}"
 _INT_ABOVE = f"({_INT_REST} != 0 && ({_INT_REST} ^ {{1}}) < 0)"
 
 PICKS, ARITHMETIC, JUMPS, BOUNDED, GATES, GROWS = Trait
 # Built libraries and tuning records hold these keys.
 OPERATORS: dict[str, Operator | Spelled] = {
-    "add": Operator("add", numbers("{0} + {1}"), np.add, traits=ARITHMETIC),
-    "subtract": Operator("subtract", numbers("{0} - {1}"), np.subtract, traits=ARITHMETIC),
-    "multiply": Operator("multiply", numbers("{0} * {1}"), np.multiply, traits=ARITHMETIC),
+    "add": Operator("add", wrapping("{0} + {1}"), np.add, traits=ARITHMETIC),
+    "subtract": Operator("subtract", wrapping("{0} - {1}"), np.subtract, traits=ARITHMETIC),
+    "multiply": Operator("multiply", wrapping("{0} * {1}"), np.multiply, traits=ARITHMETIC),
     "divide": Operator("divide", floats("{0} / {1}"), np.divide, 10, traits=ARITHMETIC),
     "square": Spelled("square", lambda f, x: f("multiply", x, x), traits=ARITHMETIC | GROWS),
     "multiply_add": Spelled(
@@ -147,8 +154,10 @@ OPERATORS: dict[str, Operator | Spelled] = {
 
     "maximum": Operator("maximum", numbers("byoc::maximum({0}, {1})"), np.maximum, traits=PICKS),
     "minimum": Operator("minimum", numbers("byoc::minimum({0}, {1})"), np.minimum, traits=PICKS),
-    "negative": Operator("negative", numbers("-{0}"), np.negative, traits=PICKS),
-    "abs": Operator("abs", numbers("abs({0})"), np.abs, traits=PICKS),
+    "negative": Operator("negative", wrapping("-{0}"), np.negative, traits=PICKS),
+    "abs": Operator(
+        "abs", floats("abs({0})") | integers("{0} < 0 ? -{unsigned}({0}) : {0}"), np.abs,
+        traits=PICKS),
     "where": Operator(
         "where", numbers("{0} ? {1} : {2}") | bools("{0} ? {1} : {2}"), np.where, traits=PICKS),
     "relu": Spelled("nn.relu", lambda f, x: f("maximum", x, 0.0), traits=PICKS),
@@ -170,7 +179,7 @@ OPERATORS: dict[str, Operator | Spelled] = {
         np.mod, 35, traits=JUMPS, fused=False),
     "floor_divide": Operator(
         "floor_divide",
-        floats(f"{{1}} == 0 ? {{0}} / {{1}} : rintf(({{0}} - {_REST}) / {{1}}) - {_ABOVE}")
+        floats(f"{{1}} == 0 ? {{0}} / {{1}} : copysignf({_FLOOR}, {{0}} / {{1}})")
         | integers("{1} == 0 || {1} == -1 ? {unsigned}({0}) * {1} : {0} / {1} - " + _INT_ABOVE),
         np.floor_divide, 50, traits=JUMPS, fused=False),
 

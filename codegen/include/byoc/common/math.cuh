@@ -122,7 +122,8 @@ template <class Result>
 BYOC_DEVICE float fast_gelu(float x) {
   constexpr bool kShort = std::is_same_v<Result, f16>;
   float t = fminf(fabsf(x), kShort ? kFp16TailEnd : kTailEnd);
-  return fmaf(-t, kShort ? fp16_normal_tail(t) : normal_tail(t), maximum(x, 0.0f));
+  // The product makes a NaN of minus infinity, as the exact formula does.
+  return fmaf(-t, kShort ? fp16_normal_tail(t) : normal_tail(t), x * float(x > 0.0f));
 }
 
 BYOC_DEVICE float fast_erf(float x) {
