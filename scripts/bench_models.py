@@ -3,8 +3,8 @@
 Weights are seeded, so nothing is downloaded. Every contender gets the same weights, inputs and
 mask, and replays as one CUDA graph. They take turns, and the median counts. Each one's result is
 compared with PyTorch's in a wider type. Nothing may fall back to PyTorch, and each build starts
-from empty caches. `frozen` is byoc with `frozen_weights`. The name `steps` stands for decoding steps
-of Llamas, whose floor is the time to read the weights and the cache at the card's peak bandwidth.
+from empty caches. `frozen` is byoc with `frozen_weights`. The name `steps` stands for decoding
+steps of Llamas, whose floor is the time to read the weights and the cache at peak bandwidth.
 """
 
 import argparse

@@ -12,11 +12,11 @@ from tvm import IRModule, ir, relax, tirx
 
 from ..compiler.blame import TVM_ERRORS
 from ..patterns.graph.nodes import Graph, Node
+from ..patterns.pointwise.needs import LARGEST_FOLDED_FILL
 from ..rewrites.bodies import reference, rewrite_bodies, with_values
 from . import arithmetic
 from .threads import has_launch
 
-_LARGEST_FILL = 1024  # a larger `zeros` or `full` costs less to compute than to store
 _ALIASES = ("alias", "item", "tuple", "match_cast", "memory.view")
 
 
@@ -69,7 +69,7 @@ class _Folder:
         if len(shapes) < len(types):
             return None
         is_fill = all(math.prod(arg.value.shape) == 1 for arg in args)
-        if is_fill and sum(map(math.prod, shapes)) > _LARGEST_FILL:
+        if is_fill and sum(map(math.prod, shapes)) > LARGEST_FOLDED_FILL:
             return None
         if (kernel := self._built(str(node.args[0].value.name_hint))) is None:
             return None

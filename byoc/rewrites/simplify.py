@@ -82,7 +82,7 @@ class _Simplifier:
         return Step(source, None if source.dtype == node.dtype else "astype")
 
     def _scaling(self, node: Node) -> Step | None:
-        for value, factor in (node.args, node.args[::-1])[: 1 + (node.op == "multiply")]:
+        for value, factor in (node.args, node.args[::-1])[: 1 + (node.op != "divide")]:
             fits = (
                 node.shape is not None and value.dtype == node.dtype and _has_shape_of(value, node)
             )
@@ -93,7 +93,7 @@ class _Simplifier:
     def _rule(self, op: str) -> Callable[[Node], Step | None] | None:
         if op in RESHAPES or op == "broadcast_to":
             return self._reshaping
-        if op in ("multiply", "divide"):
+        if op in ("multiply", "divide", "logical_and"):
             return self._scaling
         return {"permute_dims": self._permuting, "astype": self._casting}.get(op)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..expr.dtypes import DTYPES
-from ..expr.indices import Axis
+from ..expr.indices import Axis, Given
 from ..expr.operators import OPERATORS
 from ..expr.scalars import instruction_count
 from ..expr.sizes import ONE, Size, product, static
@@ -57,6 +57,18 @@ class _Stream(NamedTuple):
     access: int
 
 
+def _leading(program: Program, step: int) -> int:
+    """The step itself; but a gather along a row reads near where its neighbouring indices point."""
+    terms = program.access(step).index.terms
+    given = [atom for atom, factor in terms if isinstance(atom, Given) and factor == ONE]
+    if not given or program.row:
+        return step
+    source = program.steps[step].args[given[0].number]
+    while program.steps[source].op in ("checked", "cast"):
+        source = program.steps[source].args[0]
+    return source if program.steps[source].op == "load" else step
+
+
 def _streams(program: Program) -> list[_Stream]:
     """Stores first, since the cache gathers scattered loads better; then the largest."""
     weights = {
@@ -67,7 +79,7 @@ def _streams(program: Program) -> list[_Stream]:
     heavy.sort(key=lambda step: (program.steps[step].op != "store", -weights[step]))
     return [
         _Stream(atom, DTYPES[program.steps[step].dtype].bytes, int(program.steps[step].value))
-        for step in heavy
+        for step in (_leading(program, step) for step in heavy)
         for atom, factor in program.access(step).index.terms
         if isinstance(atom, Axis) and factor == ONE
     ]
@@ -160,6 +172,25 @@ def _staged(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule 
     return Schedule(loops, tuple(lanes), -(-tile // (32 * held)) * 32, held, tile=tile)
 
 
+def _sharing(program: Program, loops: Loops, lane: Axis, count: int) -> Axis | None:
+    """The axis along which a thread had best take `count` vectors, as they share small operands."""
+    loads = [loops.accesses[int(program.steps[step].value)] for step in program.numbers_of("load")]
+    direct = [a for a in loads if not any(isinstance(atom, Given) for atom in a.atoms())]
+
+    def saved(axis: Axis) -> int:
+        shared = (a for a in direct if lane in a.axes() and axis not in a.axes())
+        return sum(1 if a.index.factor_of(lane) == ONE else lane.extent.factor for a in shared)
+
+    # Neighbouring threads must still read whole lines.
+    axes = [
+        axis
+        for at, axis in enumerate(loops.kept)
+        if axis.extent.factor % count == 0 and _count(loops.kept[at + 1 :]) >= 8
+    ]
+    best = max(reversed(axes), key=saved, default=None)
+    return best if best and saved(best) > 1 else None
+
+
 def _pointwise(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule:
     """Where a tensor is read across, a thread turns a tile of it in its registers."""
     points, most = _count(loops.kept), _most_values(program)
@@ -193,6 +224,13 @@ def _pointwise(program: Program, loops: Loops, streams: list[_Stream]) -> Schedu
     narrowest = min((stream.element_bytes for stream in streams), default=_VECTOR_BYTES)
     wanted = min(2 * _VECTOR_BYTES // (values * narrowest), most // values, 16)
     held = max(1, min(wanted, _rounded_up(points / values / _BUSY_THREADS / 4)))
+    if len(lanes) == len(axes) == 1 and held > 1:
+        count = min(2 * held, most // values, 4)
+        if shared := _sharing(program, loops, lanes[0], count):
+            at = loops.kept.index(shared)
+            outer, own = _taken(loops, shared, count)
+            loops.kept[at:at] = outer
+            lanes, held = (*lanes, *own), 1
     return Schedule(loops, lanes, _THREADS if points >= values * _BUSY_THREADS else 128, held)
 
 

@@ -61,7 +61,7 @@ class Step(torch.nn.Module):
         return (result.logits,)
 
     def least_bytes(self) -> int:
-        """The weights and the cache, once. Of a table that is only looked up in, next to nothing."""
+        """The weights and the cache, once. A table that is only looked up in is left out."""
         table = self.model.get_input_embeddings().weight
         looked_up = 0 if self.model.config.tie_word_embeddings else table.nbytes
         return sum(t.nbytes for t in (*self.parameters(), *self.buffers())) - looked_up

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 
 from ...codegen.errors import Unsupported
-from ...codegen.expr.dtypes import DTYPES
+from ...codegen.expr.dtypes import DTYPES, is_narrow_float
 from ...codegen.expr.sizes import ONE, Size, product
 from ...codegen.gemm.spec import MAX_OPERANDS
 from ..conv.reading import CONVOLUTIONS
@@ -17,6 +17,7 @@ from .views import VIEWS, free_chains, layout_of
 _MOST_STEPS = 96
 _MOST_SIDE_STEPS = 8
 _PRODUCTS = ("matmul", *CONVOLUTIONS)
+_READ_AS_STORED = (*_PRODUCTS, "alias", "call", "ccl.", "match_cast", "scope", "tuple")
 
 
 def _obstacle(user: Node, anchor: Node) -> str | None:
@@ -30,6 +31,16 @@ def _obstacle(user: Node, anchor: Node) -> str | None:
     except Unsupported as reason:
         return str(reason)
     return None
+
+
+def _only_widens(node: Node) -> bool:
+    """Whether the next kernel would do the cast as it reads, so that half as much is stored."""
+    cast = node
+    while cast.op in VIEWS:
+        cast = cast.args[0]
+    is_wider = cast.op == "astype" and is_narrow_float(str(cast.args[0].dtype))
+    is_stored = node.escapes or any(user.op.startswith(_READ_AS_STORED) for user in node.users)
+    return is_wider and node.dtype == "float32" and not is_stored
 
 
 def epilogue_ends(anchors: Sequence[Node]) -> tuple[list[list[Node]], str]:
@@ -58,7 +69,7 @@ def epilogue_ends(anchors: Sequence[Node]) -> tuple[list[list[Node]], str]:
                 users_left[arg] -= 1
                 if not users_left[arg]:
                     del users_left[arg]
-        if not users_left and not pending and node.op != "alias":
+        if not users_left and not pending and node.op != "alias" and not _only_widens(node):
             ends.append(len(core))
         obstacles = [_obstacle(user, anchors[0]) for user in node.users]
         if node.escapes or not node.users or any(found is not None for found in obstacles):

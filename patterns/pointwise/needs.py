@@ -10,7 +10,13 @@ from ..region import Region, readers
 
 _NO_OPERATORS = ("call", "ccl.", "invoke", "match_cast", "memory.", "scope")
 _LARGEST_WORK_ON_WEIGHTS = 8 << 20
+LARGEST_FOLDED_FILL = 1024  # a larger `zeros` or `arange` costs less to compute than to store
 _WITH_WEIGHTS = ("matmul", "nn.conv")
+
+
+def _is_large_fill(node: Node) -> bool:
+    counts = (product(n.shape or ()).factor for n in node.leaves())
+    return product(node.shape or ()).factor > LARGEST_FOLDED_FILL and max(counts, default=1) == 1
 
 
 class Needs:
@@ -24,7 +30,8 @@ class Needs:
             if any(size.symbols for size in node.shape or ()):
                 continue
             leaves = [n for n in node.leaves() if n.op != "constant" and n not in self.constant]
-            if is_operator and all(leaf.op == "literal" and leaf.size is None for leaf in leaves):
+            is_known = all(leaf.op == "literal" and leaf.size is None for leaf in leaves)
+            if is_operator and is_known and not _is_large_fill(node):
                 self.constant.add(node)
             # A call may be of a region from an earlier partition, whose choices must stand.
             elif (is_operator or node.op == "call") and all(

@@ -119,6 +119,7 @@ CASES = {
         lambda x, y: op.permute_dims(x, [0, 2, 1]) + y, [(2, "n", 24), (2, 24, "n")]
     ),
     "rotary": Case(rotary, [(2, "n", 96), ("n", 32), ("n", 32)], dtype="bfloat16"),
+    "shared tables": Case(lambda x, c, s: x * c + s, [(2, 8, 6, 128), (6, 128), (6, 128)]),
     "queries and keys": Case(queries_and_keys, [(2, "n", 96), ("n", 32)], dtype="float32"),
     "interleaved rotary": Case(interleaved, [(6, 16), (8,)]),
     "shifted windows": Case(windows, [(2, 14, 14, 24)]),

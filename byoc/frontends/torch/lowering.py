@@ -46,13 +46,22 @@ def _without_repeats(tensor: Any) -> Any:
     for axis, size in enumerate(tensor.shape):
         if size > 1:
             first = tensor.narrow(axis, 0, 1)
-            same = (tensor == first) & (tensor.float().signbit() == first.float().signbit())
-            tensor = first if same.all() else tensor
+            is_repeated = not tensor.stride(axis) or bool(
+                ((tensor == first) & (tensor.float().signbit() == first.float().signbit())).all()
+            )
+            tensor = first if is_repeated else tensor
     return tensor
 
 
 def tensors_in(*values: Any) -> list[Any]:
     return list(filter(torch.is_tensor, pytree.tree_leaves(values)))
+
+
+def _once_for_all_repeats(operator: Any, args: Any, kwargs: Any) -> Any:
+    """A pointwise result without its repeats, as of a mask that each row of a batch shares."""
+    args, kwargs = pytree.tree_map_only(torch.Tensor, _without_repeats, (args, kwargs))
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors_in(args, kwargs)))
+    return operator(*args, **kwargs) if math.prod(shape) <= _LARGEST_FOLDED else None
 
 
 def _check_operator(operator: Any) -> None:
@@ -188,8 +197,10 @@ class Lowering(Emitter):
             "empty" in call.operator.name()
             or any(isinstance(leaf, SYMBOLIC) for leaf in leaves)
             or any(self._value(tensor).data is None for tensor in tensors_in(leaves))
-            or sum(map(math.prod, shapes)) > _LARGEST_FOLDED
         ):
+            return None
+        is_large = sum(map(math.prod, shapes)) > _LARGEST_FOLDED and not call.operator.is_view
+        if is_large and (torch.Tag.pointwise not in call.operator.tags or len(shapes) > 1):
             return None
         args, kwargs = pytree.tree_map_only(
             torch.Tensor, lambda example: self._value(example).data, (call.args, call.kwargs)
@@ -198,7 +209,12 @@ class Lowering(Emitter):
             kwargs["device"] = torch.device("cpu")
         try:
             with unset_fake_temporarily():
-                data = call.operator(*args, **kwargs)
+                if not is_large:
+                    data = call.operator(*args, **kwargs)
+                elif (data := _once_for_all_repeats(call.operator, args, kwargs)) is None:
+                    return None
+                else:
+                    data = data.expand(shapes[0])
         except (RuntimeError, IndexError):
             # A bad index fails when the model runs, and only the CPU's strides fail a view.
             return None

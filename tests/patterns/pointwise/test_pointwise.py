@@ -46,6 +46,7 @@ def test_few_kernels_take_all_of_it(name):
         "to channels last",
         "short odd runs",
         "long odd runs",
+        "shared tables",
         "embedding",
         "softmax down columns",
         "open softmax",
