@@ -58,6 +58,7 @@ class RegionCode:
     """`body` runs after the checks, with tensors in `t0`, `t1`... and symbols in `s0`, `s1`...
 
     The workspaces are numbered on from the tensors. An output in place holds its input's values.
+    `spare` is null unless the caller gave it.
     """
 
     body: Sequence[str]
@@ -78,13 +79,16 @@ class Library:
     def add(self, symbol: str, spec: Spec, code: RegionCode) -> None:
         if not re.fullmatch(r"\w+", symbol, re.ASCII):
             raise ByocError(f"the region name {symbol!r} is not a C identifier")
-        lines = [f"call.expect_arguments({spec.argument_count});"]
+        count, spare = spec.argument_count, spec.spare_bytes()
+        lines = [f"call.expect_arguments({count}{', true' * bool(spare)});"]
         for number, (argument, axis, divisor) in enumerate(spec.symbol_sources()):
             division = f" / {divisor}" if divisor != 1 else ""
             lines.append(f"const int64_t s{number} = call.dim({argument}, {axis}){division};")
         # Constants come last: the arguments say which device they belong on.
         for number, tensor in sorted(enumerate(spec.tensors), key=lambda t: t[1].argument is None):
             lines.append(f"auto* t{number} = {self._address(tensor)};")
+        if spare:
+            lines.append(f"auto* spare = call.spare({count}, {spare});")
         if scratch := _scratch_statements(spec):
             self.headers.add("byoc/host/scratch.h")
         body = "".join(f"  {line}\n" for line in [*lines, *scratch, *code.body])

@@ -78,6 +78,10 @@ class Spec:
         """Memory that lasts for one call, and holds anything at its start."""
         return ()
 
+    def spare_bytes(self) -> int:
+        """Of a workspace that a caller may add as a last argument, to make the call faster."""
+        return 0
+
     def effects(self) -> frozenset[Effect]:
         """A call with an effect is never dropped or merged, and keeps its place among its like."""
         return frozenset()

@@ -11,7 +11,7 @@ from ..codegen.errors import ByocError
 from ..codegen.family import Settings
 from ..codegen.spec import Spec, to_json
 from ..patterns.graph.nodes import Graph, handle
-from ..remainder import in_place
+from ..remainder import in_place, workspaces
 from ..remainder.tvm_kernels import cuda_target
 from ..rewrites.bodies import rewrite_bodies, with_values
 from ..rewrites.retyping import with_inferred_types
@@ -58,7 +58,8 @@ def _with_cuda_regions(
     code = families.generate(specs, settings).link_job().run()
     earlier = mod.attrs.get("external_mods", [])
     library = tvm.runtime.load_static_library(str(code), sorted(specs))
-    return in_place.noted(mod, specs).with_attr("external_mods", [*earlier, library])
+    mod = workspaces.noted(in_place.noted(mod, specs), specs)
+    return mod.with_attr("external_mods", [*earlier, library])
 
 
 def with_cpu_regions(mod: tvm.IRModule, specs: Mapping[str, Spec]) -> tvm.IRModule:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..codegen.errors import Cause
 from ..codegen.pointwise.spec import PointwiseSpec
+from ..patterns.attention.joining import with_prologue
 from ..patterns.entry import PatternRegistryEntry
 from ..patterns.graph.nodes import Graph, Node
 from ..patterns.match import Match, Rejection
@@ -106,6 +107,7 @@ def select(graph: Graph, entries: Sequence[PatternRegistryEntry], rules: Rules) 
         chooser.choose(entry)
     chooser.grow_claims(0)
     selection = chooser.selection
+    _join_prologues(graph, selection, rules)
     left = {
         node: why
         for node, why in selection.rejections.items()
@@ -113,6 +115,18 @@ def select(graph: Graph, entries: Sequence[PatternRegistryEntry], rules: Rules) 
     }
     selection.rejections = dict(sorted(left.items(), key=lambda item: item[0].index))
     return selection
+
+
+def _join_prologues(graph: Graph, selection: Selection, rules: Rules) -> None:
+    """At the end, so that they take no step from the epilogue of a matmul."""
+    for region in list(selection.regions.values()):
+        joined, parts = with_prologue(region, graph)
+        if parts and not any(map(selection.attrs.get, parts)) and rules.veto(joined) is None:
+            for part in parts:
+                del selection.regions[cast(int, part.place)]
+                for node in part.copies:
+                    node.copied = tuple(other for other in node.copied if other is not part)
+            _commit(joined, selection)
 
 
 def _candidates(graph: Graph, entry: PatternRegistryEntry, backward: bool) -> list[Node]:

@@ -1,17 +1,27 @@
-"""Makes arguments of the buffers that kernels allocate for themselves.
+"""Makes arguments of the buffers that kernels allocate for themselves, and of regions' spares.
 
 TVM takes those from a pool of its own, which two streams would share, and which frees memory that
 a CUDA graph still refers to.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import tvm_ffi
 from tvm import IRModule, ir, relax, s_tir, tirx
 
+from ..codegen.spec import Spec
 from ..patterns.graph.nodes import Graph, handle
 from ..rewrites.bodies import rewrite_bodies, with_values
 from . import roots
+
+_SPARES = "byoc.spares"
+
+
+def noted(mod: IRModule, specs: Mapping[str, Spec]) -> IRModule:
+    """The spare bytes that each entry point can use."""
+    sizes = {symbol: size for symbol, spec in specs.items() if (size := spec.spare_bytes())}
+    return mod.with_attr(_SPARES, sizes) if sizes else mod
 
 
 def _without_allocations(kernel: Any) -> tuple[Any, list[Any]]:
@@ -66,6 +76,8 @@ def as_arguments(mod: IRModule) -> IRModule:
                 callee = builder.add_func(variant, f"{var.name_hint}_with_workspace")
                 variants[handle(var)] = kernel, callee, buffers
 
+    spares = mod.attrs.get(_SPARES) or {}
+
     def in_body(graph: Graph) -> Any:
         calls = {}
         for node in graph.by_op["call"]:
@@ -73,8 +85,11 @@ def as_arguments(mod: IRModule) -> IRModule:
                 kernel, callee, buffers = variants[handle(node.value.op)]
                 if tensors := _allocations(kernel, buffers, node.value.args):
                     calls[node] = ir.Call(callee, [*node.value.args, *tensors])
+            elif size := spares.get(str(getattr(node.value.op, "global_symbol", ""))):
+                spare = relax.op.builtin.alloc_tensor(relax.ShapeExpr([int(size)]), "uint8", 0)
+                calls[node] = ir.Call(node.value.op, [*node.value.args, spare])
         return with_values(graph, calls)
 
-    if not variants:
+    if not (variants or spares):
         return mod
     return relax.transform.DeadCodeElimination()(rewrite_bodies(builder.get(), in_body))

@@ -5,18 +5,12 @@ from dataclasses import dataclass, replace
 from ..expr.dtypes import DTYPES
 from ..expr.sizes import ZERO, Size
 from ..gpu import HOPPER
-from .kernels import WARP_ROWS, round_up, shared_limit
-from .spec import PART_DEPTH, AttentionSpec
+from .kernels import round_up, shared_limit
+from .spec import PART_DEPTH, WARP_ROWS, AttentionSpec
 
-_MOST_SPLITS = 16  # as in attention/decode/params.h
+MOST_WARPS, _MOST_SPLITS = 8, 16  # as in attention/decode/params.h
 _STAGE_BYTES = 8 << 10
 _FEW_KEYS = 64
-
-
-def item_rows(spec: AttentionSpec) -> int:
-    """Fewer rows need less shared memory, and up to 8 only half of the softmax."""
-    rows = WARP_ROWS if spec.queries.symbols else spec.group * spec.queries.factor
-    return next((count for count in (4, 8) if rows <= count), WARP_ROWS)
 
 
 def mask_rows(spec: AttentionSpec) -> Size:
@@ -27,23 +21,28 @@ def mask_rows(spec: AttentionSpec) -> Size:
     return spec.queries if any(view.row_stride != ZERO for view in views) else Size(1)
 
 
-def _pitch(spec: AttentionSpec, depth: int) -> int:
-    return round_up(depth, 16) * DTYPES[spec.dtype].bytes + 16
+def _key_bytes(spec: AttentionSpec) -> int:
+    """In shared memory, with its value."""
+    size = DTYPES[spec.dtype].bytes
+    return round_up(spec.depth * size, 128) + round_up(spec.value_depth * size, 128)
 
 
 @dataclass(frozen=True)
 class DecodeKernel:
     """Each warp has a ring of `stages` tiles of `tile_n` keys.
 
-    The rest are run-time arguments: a block's `warps` and a cluster's `splits`, where zero leaves
-    them to the sizes, and how many tiles a warp prefetches while the kernel before still runs.
+    The rest are run-time arguments: a block's `warps`, a cluster's `splits` and an item's `parts`,
+    which without warps are left to the sizes, and how many tiles a warp prefetches while the kernel
+    before still runs. `tma` adds up 1 for TMA, 2 to leave L2 first, and 4 for wide requests.
     """
 
     tile_n: int
     stages: int
     warps: int = 0
     splits: int = 0
-    prefetched: int = 2
+    parts: int = 1
+    prefetched: int = 1
+    tma: int = 1
 
     def __str__(self) -> str:
         shares = f", {self.splits} blocks of {self.warps} warps" * bool(self.splits)
@@ -51,15 +50,15 @@ class DecodeKernel:
 
     def block_bytes(self, spec: AttentionSpec) -> int:
         """For Q and the merge. The kernel's source asserts that this is enough."""
-        merge = item_rows(spec) * (spec.value_depth * 4 + _MOST_SPLITS * 8) + _MOST_SPLITS * 16
-        return round_up(WARP_ROWS * _pitch(spec, spec.depth) + merge + 16, 128)
+        queries = WARP_ROWS * (round_up(spec.depth, 16) * DTYPES[spec.dtype].bytes + 16)
+        merge = spec.item_rows * (spec.value_depth * 4 + _MOST_SPLITS * 8) + _MOST_SPLITS * 16
+        return round_up(queries + merge + 16 + MOST_WARPS * self.stages * 8, 1024)
 
     def warp_bytes(self, spec: AttentionSpec) -> int:
-        row = _pitch(spec, spec.depth) + _pitch(spec, spec.value_depth)
-        return self.stages * self.tile_n * row
+        return self.stages * self.tile_n * _key_bytes(spec)
 
 
-def _is_readable(spec: AttentionSpec) -> bool:
+def is_readable(spec: AttentionSpec) -> bool:
     operands = ((spec.q, spec.depth), (spec.k, spec.depth), (spec.v, spec.value_depth))
     narrow = max(spec.depth, spec.value_depth) <= PART_DEPTH
     return narrow and not spec.packed and all(spec.is_aligned(*pair) for pair in operands)
@@ -74,9 +73,9 @@ def _gains(spec: AttentionSpec) -> bool:
 
 def decode_kernels(spec: AttentionSpec, arch: str) -> list[DecodeKernel]:
     """Those worth measuring where the queries are few, from the chosen one on; or none."""
-    if not (_is_readable(spec) and _gains(spec)):
+    if not (is_readable(spec) and _gains(spec)):
         return []
-    row = (spec.depth + spec.value_depth) * DTYPES[spec.dtype].bytes
+    row = _key_bytes(spec)
     wide = 32 * row <= _STAGE_BYTES and not any(pages.size % 32 for pages in spec.pages or ())
     rings = [DecodeKernel(32 if wide else 16, stages) for stages in (2, 3, 1)]
     rings = [k for k in rings if k.block_bytes(spec) + k.warp_bytes(spec) <= shared_limit(arch)][:2]

@@ -10,7 +10,8 @@ from ..expr.sizes import ZERO, product
 from ..gpu import HOPPER
 from ..source import DeviceCode, RegionCode
 from ..toolchain import cache
-from .decoding import DecodeKernel, item_rows, mask_rows
+from . import prologues
+from .decoding import DecodeKernel, mask_rows
 from .kernels import Kernel, round_up, tile_alignment
 from .plan import Plan
 from .spec import LARGEST_COUNT, AttentionSpec, Mask, ScoreSteps, View
@@ -120,19 +121,27 @@ def _decode_code(spec: AttentionSpec, kernel: DecodeKernel, arch: str) -> Device
     block, warp = kernel.block_bytes(spec), kernel.warp_bytes(spec)
     indices = [f"{spec.dtype_of(pages.table)}_t" for pages in spec.pages or ()] or ["void"] * 2
     config = [
-        constants("int", kRows=item_rows(spec), kStages=kernel.stages),
-        constants("int", kBlockBytes=block, kWarpBytes=warp),
+        constants("int", kRows=spec.item_rows, kStages=kernel.stages),
+        constants("int", kBlockBytes=block, kWarpBytes=warp, kPartBytes=spec.part_bytes),
         f"using Masks = byoc::attention::decode::Masks<{', '.join(_mask_names(spec))}>;",
         f"using Operands = byoc::attention::decode::Operands<{', '.join(_operand_names(spec))}>;",
         f"using KeyPage = {indices[0]};",
         f"using ValuePage = {indices[1]};",
+        f"using Prologue = {'GroupSteps' if spec.prologue else 'void'};",
         *_ampere_config(spec),
     ]
     include = '#include "byoc/attention/decode/kernel.cuh"\n'
-    body = "\n".join([include, *_structs(spec, kernel.tile_n, config)])
+    body = "\n".join([include, *prologues.source(spec), *_structs(spec, kernel.tile_n, config)])
     name = f"attention_decode_{kernel.tile_n}_{cache.digest(body)[:12]}"
     shape = fields(
-        tile_n=kernel.tile_n, block_bytes=block, warp_bytes=warp, clusters=arch == HOPPER
+        tile_n=kernel.tile_n,
+        depth=spec.depth,
+        value_depth=spec.value_depth,
+        block_bytes=block,
+        warp_bytes=warp,
+        part_bytes=spec.part_bytes,
+        hopper=arch == HOPPER,
+        has_prologue=bool(spec.prologue),
     )
     return DeviceCode(
         name,
@@ -218,10 +227,13 @@ def _decode_layout(spec: AttentionSpec, kernel: DecodeKernel) -> str:
         group=spec.group,
         mask_rows=mask_rows(spec),
         float_masks=any(spec.dtype_of(mask.view) != "bool" for mask in spec.masks),
-        warps=kernel.warps,
-        splits=kernel.splits,
+        shares=braces([kernel.warps, kernel.splits, kernel.parts]),
         prefetched=kernel.prefetched,
+        tma=kernel.tma,
         pages=braces(pages),
+        spare="spare" if spec.spare_bytes() else "nullptr",
+        spare_bytes=spec.spare_bytes(),
+        prologue=prologues.arguments(spec),
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import ByocError
 from ..expr import scalars
 from ..expr.dtypes import DTYPES
+from ..pointwise.evaluate import evaluate as evaluate_pointwise
 from .spec import EVERY_KEY, LARGE_MASK, AttentionSpec, Mask, Pages, ScoreSteps, View
 
 _SCORES_AT_ONCE = 1 << 24
@@ -61,6 +62,8 @@ def evaluate(spec: AttentionSpec, arrays: Sequence[np.ndarray], symbols: Sequenc
     batch, queries, keys = (size.value(symbols) for size in (spec.batch, spec.queries, spec.keys))
     if spec.value_rows and (count := spec.value_rows.value(symbols)) != keys:
         raise ByocError(f"the inner sizes of a matmul differ: {keys} and {count}")
+    if spec.prologue:
+        evaluate_pointwise(spec.prologue.alone(spec), arrays, symbols)
     sequences = [(slice(0, queries), slice(0, keys))]
     if spec.packed:
         rows = _sequences(arrays[spec.packed.queries], queries)

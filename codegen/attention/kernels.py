@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from ..expr.dtypes import DTYPES
 from ..expr.sizes import ONE, ZERO
 from ..gpu import HOPPER
-from .spec import AttentionSpec, View
+from .spec import WARP_ROWS, AttentionSpec, View
 
-WARP_ROWS = 16
 _BARRIER_BYTES = 256
 _HOPPER_SHARED_BYTES = 227 << 10
 _AMPERE_SHARED_BYTES = 99 << 10  # the least among the cards that can run code for sm_80
@@ -89,7 +88,9 @@ def _waves(spec: AttentionSpec, tile_m: int) -> int:
 
 def _suits_four_groups(spec: AttentionSpec) -> bool:
     """They hide the softmax of small heads better, if all of them have the same work."""
-    even = spec.causal == "none" and all(mask.view.row_stride == ZERO for mask in spec.masks)
+    by_row = (mask.view for mask in spec.masks if mask.view.row_stride != ZERO)
+    # A mask that differs by head is a bias. One that does not may hide whole tiles.
+    even = spec.causal == "none" and all(view.batch and view.sharing_heads == 1 for view in by_row)
     plain = not (spec.band or spec.bounds or spec.packed or spec.steps or spec.sink)
     return even and plain and max(spec.depth, spec.value_depth) <= 64
 
@@ -143,7 +144,8 @@ def _has_many_tiny_heads(spec: AttentionSpec) -> bool:
 def _best_on_hopper(spec: AttentionSpec, arch: str) -> Kernel | None:
     """The most keys and the deepest rings that leave room for the masks."""
     few_keys = not spec.keys.symbols and spec.keys.factor <= 64
-    heights = (_hopper_tile_m(spec), 64) if arch == HOPPER and suits_tma(spec) else ()
+    tallest = _hopper_tile_m(spec) if arch == HOPPER and suits_tma(spec) else 0
+    heights = (height for height in (256, 128, 64) if height <= tallest)
     found = (kernel for tile_m in heights for kernel in _hopper_kernels(spec, tile_m, few_keys))
     return next(found, None)
 

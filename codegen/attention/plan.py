@@ -32,7 +32,7 @@ def _deciding_size(spec: AttentionSpec) -> Size:
 
 
 def _problem(spec: AttentionSpec, symbols: Sequence[int]) -> AttentionSpec:
-    spec, tensors = at_sizes(spec, symbols), FlatTensors()
+    spec, tensors = at_sizes(replace(spec, prologue=None), symbols), FlatTensors()
 
     def flat(view: View, rows: Size, columns: Size) -> View:
         # Of an offset, only its alignment matters.
@@ -56,7 +56,8 @@ def problems(spec: AttentionSpec) -> dict[int | None, AttentionSpec]:
     if spec.packed or spec.bounds or spec.pages or spec.value_rows:
         return {}
     # How to split the keys follows from the sizes, which no measurement at other ones tells.
-    if (spec.batch.symbols or spec.keys.symbols) and _decoding(spec, HOPPER):
+    # Nor does the tuner give spare memory.
+    if (spec.batch.symbols or spec.keys.symbols or spec.spare_bytes()) and _decoding(spec, HOPPER):
         return {}
     lengths = {*spec.queries.symbols, *spec.keys.symbols}
     count = len(spec.symbol_sources())

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
@@ -11,15 +11,19 @@ import numpy as np
 from ..errors import Cause, Unsupported
 from ..expr.dtypes import DTYPES
 from ..expr.scalars import Epilogue
-from ..expr.sizes import ONE, ZERO, Mode, Modes, Size, coalesce
+from ..expr.sizes import ONE, ZERO, Mode, Modes, Shape, Size, coalesce
 from ..floor import Demand
 from ..gemm.spec import MAX_MODES
+from ..pointwise.spec import PointwiseSpec, Program
 from ..spec import OPTIONAL, Spec, Tensor
 
 FLOATS = ("float16", "bfloat16", "float32")
 MAX_DEPTH = 512
 PART_DEPTH = 256  # the most columns of V whose sums fit in a warp's registers
 FEW_QUERIES = 16  # up to here, the keys are split over blocks
+WARP_ROWS = 16
+# Only so few groups, with so many keys, leave parts for a second launch: one for each block.
+_FEW_GROUPS, _MANY_KEYS, _MOST_PARTS = 64, 1024, 144
 PAGE_STEP = 16  # a page holds whole tiles of keys
 MAX_MASKS, MAX_STEP_OPERANDS, LARGEST_COUNT = 2, 4, 1 << 29  # as in attention/params.h
 # The sum with a mask value this large is rounded as the graph rounds it, since that rounding
@@ -133,6 +137,20 @@ class Sink:
 
 
 @dataclass(frozen=True)
+class Prologue:
+    """Pointwise programs that store Q, or a row of K or of V. The fields are a PointwiseSpec's."""
+
+    FIRST_FORMAT: ClassVar[int] = 2
+    programs: tuple[Program, ...]
+    spans: Shape
+    written: tuple[tuple[int, int], ...]
+
+    def alone(self, spec: Spec) -> PointwiseSpec:
+        parts = self.programs, self.spans, self.written
+        return PointwiseSpec(spec.tensors, spec.argument_count, *parts)
+
+
+@dataclass(frozen=True)
 class AttentionSpec(Spec):
     """`softmax(masked(steps(q @ k.T) * scale) * late_scale) @ v`, for `batch` heads in all.
 
@@ -162,6 +180,26 @@ class AttentionSpec(Spec):
     pages: tuple[Pages, Pages] | None = field(default=None, metadata=OPTIONAL)  # of K and V
     # If their number is only known to be that of the keys when the call checks it.
     value_rows: Size | None = field(default=None, metadata=OPTIONAL)
+    prologue: Prologue | None = field(default=None, metadata=OPTIONAL)
+
+    def in_place(self) -> Mapping[int, int]:
+        return dict(self.prologue.written if self.prologue else ())
+
+    def spare_bytes(self) -> int:
+        few = self.queries.factor <= FEW_QUERIES and self.batch.factor <= _FEW_GROUPS * self.group
+        many = self.keys != self.queries and (self.keys.symbols or self.keys.factor >= _MANY_KEYS)
+        return _MOST_PARTS * self.part_bytes if few and many and not self.packed else 0
+
+    @property
+    def item_rows(self) -> int:
+        """For few queries. Fewer rows need less shared memory, and up to 8 half of the softmax."""
+        rows = WARP_ROWS if self.queries.symbols else self.group * self.queries.factor
+        return next((count for count in (4, 8) if rows <= count), WARP_ROWS)
+
+    @property
+    def part_bytes(self) -> int:
+        """Of an item's sums over some of its keys."""
+        return self.item_rows * (self.value_depth + 10) * 4
 
     @property
     def step_operands(self) -> tuple[View, ...]:
@@ -315,6 +353,8 @@ class AttentionSpec(Spec):
         features += ["sinks"] * bool(self.sink)
         features += [f"{self.dtype_of(mask.view)} mask" for mask in self.masks]
         features += ["zeros for masked rows"] * (self.guard != "none")
+        if self.prologue:
+            features.append("steps in front" + ", cache written in place" * bool(self.in_place()))
         text = (
             f"{self.dtype}, {self.batch} heads of {depths}, "
             f"{self.queries} queries, {self.keys} keys"

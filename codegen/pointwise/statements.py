@@ -278,7 +278,7 @@ class _Writer:
         for store, value in zip(stores, values, strict=True):
             self._store(store, value, _all(conditions))
 
-    def write(self) -> None:
+    def write(self, waits: bool) -> None:
         plan, results = self._plan, scalars.results_of(self._steps)
         if not self._program.row:
             first = f"block * {plan.kept_threads * plan.held} + threadIdx.x"
@@ -287,7 +287,7 @@ class _Writer:
                 own = self._spread("threadIdx.x", plan.kept_threads)
                 item = _joined(f"block * {plan.tile} + min({{}}, {plan.tile - 1}u)", own)
             has = self._walk("item", plan.loops.kept, item)
-            self.lines.append("byoc::wait_for_earlier_kernels();")
+            self.lines += ["byoc::wait_for_earlier_kernels();"] * waits
             self._finish(results, [has])
             return
         inner = plan.row_threads if plan.along_row else plan.kept_threads
@@ -312,8 +312,8 @@ class _Writer:
         self._finish(whole, [has, _Value("row_thread == 0")])
 
 
-def statements(program: Program, plan: Schedule) -> list[str]:
+def statements(program: Program, plan: Schedule, waits: bool = True) -> list[str]:
     """Of a function of `block`, the tensors `t0`..., and the symbols as `s0`... and `size0`..."""
     writer = _Writer(program, plan)
-    writer.write()
+    writer.write(waits)
     return writer.lines

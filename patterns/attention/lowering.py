@@ -1,7 +1,8 @@
 """Puts the region around a form of attention together, and builds its spec."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ...codegen.attention import prologues
 from ...codegen.attention.spec import (
     CAUSAL,
     EVERY_KEY,
@@ -14,12 +15,15 @@ from ...codegen.attention.spec import (
     Bounds,
     Causal,
     Packed,
+    Prologue,
     Sink,
 )
 from ...codegen.errors import Cause, Unsupported
 from ...codegen.expr.sizes import ONE, Shape, product
 from ...codegen.spec import with_readable_symbols
 from ..graph.nodes import Node
+from ..pointwise.lowering import RULES, programs_of
+from ..pointwise.writes import WRITE
 from ..region import Region, TensorTable, in_order, known_shape
 from .access import Access, operand_accesses, output_access, over_scores
 from .anchors import ANCHORS, form_at
@@ -189,7 +193,7 @@ class Attention:
             value_rows=v.rows if unproven else None,
         )
         spec.validate()
-        return with_readable_symbols(spec)
+        return spec
 
 
 def attention_at(anchor: Node, free: Usable, usable: Usable) -> Attention | None:
@@ -221,6 +225,21 @@ def lower_attention(region: Region, table: TensorTable) -> AttentionSpec:
         raise Unsupported(
             "no kernel computes a softmax whose result no matmul takes", Cause.NO_ATTENTION
         )
-    if attention.nodes != region.nodes or [attention.out.feed.base] != region.outputs:
+    result, own = attention.out.feed.base, set(attention.nodes)
+    stored = [node for node in region.outputs if node is not result]
+    ahead = list(stored)
+    for node in ahead:
+        ahead += (arg for arg in node.leaves() if usable(arg) and arg not in ahead)
+    is_pointwise = all(node.op in RULES or node.op in (WRITE, "split") for node in ahead)
+    is_whole = in_order([*own, *ahead]) == region.nodes and result in region.outputs
+    if not (is_pointwise and is_whole) or own.intersection(stored):
         raise Unsupported("the region holds more than one attention and the views around it")
-    return attention.spec(table)
+    spec = attention.spec(table)
+    if not stored:
+        return with_readable_symbols(spec)
+    before = programs_of(Region(region.name, in_order(ahead), stored), table)
+    prologue = Prologue(before.programs, before.spans, before.written)
+    spec = replace(spec, tensors=before.tensors, prologue=prologue)
+    spec = with_readable_symbols(spec, signed=True)
+    prologues.check(spec)
+    return spec

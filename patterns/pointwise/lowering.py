@@ -95,8 +95,8 @@ def _finished(program: ProgramBuilder, result: Node, outputs: list[Node]) -> Pro
     return Program(tuple(loops.kept), tuple(loops.row), steps, accesses, tuple(program.messages))
 
 
-def lower_pointwise(region: Region, table: TensorTable) -> PointwiseSpec:
-    """Each output that no later one is computed from has a program."""
+def programs_of(region: Region, table: TensorTable) -> PointwiseSpec:
+    """Each output that no later one is computed from has one. The symbols are the graph's."""
     programs, spans = list[Program](), dict[Size, None]()
     outputs = in_order(region.outputs)
     while outputs:
@@ -115,10 +115,13 @@ def lower_pointwise(region: Region, table: TensorTable) -> PointwiseSpec:
     for node in region.inputs():
         if node.dtype and any(size.symbols for size in node.shape or ()):
             table.enter(node)
-    spec = PointwiseSpec(
+    return PointwiseSpec(
         tuple(table.tensors), table.argument_count, tuple(programs), tuple(spans), written
     )
-    return with_readable_symbols(spec, signed=True)
+
+
+def lower_pointwise(region: Region, table: TensorTable) -> PointwiseSpec:
+    return with_readable_symbols(programs_of(region, table), signed=True)
 
 
 def lowered_once(region: Region, graph: Graph) -> Region:

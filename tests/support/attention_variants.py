@@ -36,7 +36,8 @@ class Variant(NamedTuple):
         for bound in (dict(zip("bst", values, strict=True)) for values in sizes):
             arrays = random_inputs(mod, bound)
             self.prepare(arrays, np.random.default_rng(1))
-            assert_same_attention(runner(*arrays)[0], interpret(mod, arrays, bound)[0])
+            for pair in zip(runner(*arrays), interpret(mod, arrays, bound), strict=True):
+                assert_same_attention(*pair)
 
 
 def by_position(depth, heads=2, own_heads=2, value_depth=None):

@@ -61,6 +61,61 @@ def in_pages(q, keys, values, table, lengths):
     return with_lengths(q, k, let(op.permute_dims(v, [0, 2, 1, 3])), lengths)
 
 
+def _columns(x, first, end, step=1):
+    return op.strided_slice(x, [3], [first], [end], [step], assume_inbound=True)
+
+
+def half_split(x, cos, sin):
+    """Of as many columns as `cos` has."""
+    turned, depth = int(cos.ty.shape.values[3]), int(x.ty.shape.values[3])
+    other = op.concat([-_columns(x, turned // 2, turned), _columns(x, 0, turned // 2)], 3)
+    rotated = _columns(x, 0, turned) * cos + other * sin
+    return let(op.concat([rotated, _columns(x, turned, depth)], 3) if turned < depth else rotated)
+
+
+def interleaved(x, cos, sin):
+    even, odd = (let(_columns(x, first, x.ty.shape.values[3], 2)) for first in (0, 1))
+    pair = (even * cos - odd * sin, odd * cos + even * sin)
+    return let(op.reshape(op.concat([op.expand_dims(part, 4) for part in pair], 4), x.ty.shape))
+
+
+def writing(rotate, axis=2, counts=False):
+    """A step from packed projections. The caches' keys lie along `axis`."""
+
+    def heads_first(x):
+        return let(op.permute_dims(x, [0, 2, 1, 3]))
+
+    arranged = heads_first if axis == 1 else let
+
+    def body(packed, keys, values, kept, cos, sin, positions):
+        own, heads = int(keys.ty.shape.values[3 - axis]), int(packed.ty.shape.values[2])
+        parts = let(op.split(heads_first(packed), [heads - 2 * own, heads - own], 1))
+        q, k, v = (let(parts[i]) for i in range(3))
+        q, k, v = rotate(q, cos, sin), arranged(rotate(k, cos, sin)), arranged(v)
+        count = [let(positions + like(positions, 1))] if counts else []
+        at = let(op.broadcast_to(positions, k.ty.shape))
+        keys, values = (
+            let(op.scatter_elements(c, at, x, axis)) for c, x in [(keys, k), (values, v)]
+        )
+        return static_cache(q, arranged(keys), arranged(values), kept), keys, values, *count
+
+    return body
+
+
+def written_step(depth, group, angles, own=2, axis=2, batch="b"):
+    cache = (batch, own, "t", depth) if axis == 2 else (batch, "t", own, depth)
+    tables = [(batch, 1, 1, "t", "bool"), *[(batch, 1, 1, angles)] * 2, (batch, 1, 1, 1, "int64")]
+    return [(batch, 1, own * (group + 2), depth), cache, cache, *tables]
+
+
+def at_any_row(arrays, rng):
+    """The second sequence does not see its own row."""
+    kept, positions = arrays[3], arrays[-1]
+    filled([kept], rng)
+    positions[...] = rng.integers(-kept.shape[3], kept.shape[3], positions.shape)
+    np.put_along_axis(kept, positions, np.arange(len(kept)).reshape(positions.shape) != 1, 3)
+
+
 def pools(size, index, queries=1):
     pages = [(90, 2, size, 64), (90, size, 2, 64)]
     return [("b", 8, queries, 64), *pages, ("b", "t", index), ("b", index)]
@@ -100,6 +155,18 @@ DECODING = {
     "lengths": Variant(with_lengths, [*step(96, 3), ("b", "int32")], "bounds", F32, ragged),
     "bias by head": Variant(additive, [*step(64, 2, 2), (4, 2, "t")], "float16 mask"),
 }
+WRITING = {
+    name: Variant(body, shapes, "steps in front, cache written in place", dtype, at_any_row)
+    for name, body, shapes, dtype in [
+        ("half split", writing(half_split), written_step(128, 4, 128), BF16),
+        ("interleaved", writing(interleaved, 1), written_step(64, 3, 32, axis=1), F32),
+        ("partial", writing(half_split), written_step(80, 20, 32, own=1), "float16"),
+    ]
+}
+# As Transformers' static cache counts its rows.
+COUNTING = WRITING["half split"]._replace(
+    body=writing(half_split, counts=True), shapes=written_step(64, 4, 64, batch=3)
+)
 # Their size `t` counts pages.
 PAGED = {
     "pages": Variant(in_pages, pools(16, "int32"), "pages of 16 keys, bounds", BF16, shuffled),

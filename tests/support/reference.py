@@ -43,7 +43,15 @@ _PLAIN = {name: getattr(np, name) for name in _NUMPY_NAMES.split()} | {
     "nn.gelu": lambda x: x * special.ndtr(x),
     "nn.gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
 }
+
+
+def _scattered(attrs, data, indices, updates):
+    np.put_along_axis(data := data.copy(), indices.astype(np.int64), updates, int(attrs.axis))
+    return data
+
+
 _WITH_ATTRS = {
+    "scatter_elements": _scattered,
     "permute_dims": lambda at, x: x.transpose(None if at.axes is None else list(map(int, at.axes))),
     "expand_dims": lambda at, x: np.expand_dims(x, tuple(map(int, at.axis))),
     "nn.leakyrelu": lambda at, x: np.where(x > 0, x, at.alpha * x),

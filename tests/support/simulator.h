@@ -220,7 +220,7 @@ class Call {
   [[noreturn]] void fail(const char* kind, const std::string& why) const {
     throw std::runtime_error(kind + (": " + why));
   }
-  void expect_arguments(int) const {}
+  void expect_arguments(int, bool = false) const {}
   Device device() const { return {}; }
   int64_t dim(int argument, int axis) const { return arguments_[argument].shape[axis]; }
 

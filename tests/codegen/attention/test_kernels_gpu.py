@@ -5,7 +5,7 @@ import pytest
 from byoc.codegen.gpu import HOPPER, local_gpu
 from tests.support.attention import CASES, check
 from tests.support.attention_variants import VARIANTS
-from tests.support.decoding import DECODING, PAGED
+from tests.support.decoding import COUNTING, DECODING, PAGED, WRITING
 
 pytestmark = pytest.mark.gpu
 
@@ -32,7 +32,16 @@ def test_variants(name, target):
 def test_decoding(name, target):
     if not local_gpu().runs(target):
         pytest.skip(f"this card cannot run {target}")
-    DECODING[name].check(target, [(3, 1, 2051), (1, 1, 9008), (70, 1, 96), (2, 1, 1)])
+    DECODING[name].check(target, [(3, 1, 2051), (3, 1, 18008), (70, 1, 96), (2, 1, 1)])
+
+
+@pytest.mark.parametrize("name", WRITING)
+def test_rotary_and_the_write(name):
+    WRITING[name].check(None, [(3, 1, 2051), (1, 1, 20000), (70, 1, 96), (2, 1, 1)])
+
+
+def test_a_counter():
+    COUNTING.check(None, [(3, 1, 300)])
 
 
 @pytest.mark.parametrize("name", PAGED)

@@ -10,7 +10,7 @@ from byoc.codegen.attention.kernels import choose, kernels_for
 from byoc.codegen.toolchain import compilers
 from tests.support.attention import CASES, Case, Mask
 from tests.support.attention_variants import VARIANTS
-from tests.support.decoding import DECODING, PAGED
+from tests.support.decoding import DECODING, PAGED, WRITING
 from tests.support.graphs import only_spec
 
 
@@ -28,7 +28,7 @@ def library(arch, *cases):
     ],
 )
 def test_instructions(arch, name, wanted, absent):
-    (kernel,) = library(arch, CASES[name]).kernels.values()
+    *_, kernel = library(arch, CASES[name]).kernels.values()
     ptx = compilers.ptx(kernel.source, arch)
     assert [instruction for instruction in wanted if instruction not in ptx] == []
     assert absent not in ptx
@@ -45,16 +45,20 @@ def test_masks_and_odd_sizes_compile():
     [("sm_90a", "padded window", "m64n256k16"), ("sm_80", "soft cap", "tanh.approx")],
 )
 def test_variants_compile(arch, name, wanted):
-    (kernel,) = library(arch, VARIANTS[name]).kernels.values()
+    *_, kernel = library(arch, VARIANTS[name]).kernels.values()
     assert wanted in compilers.ptx(kernel.source, arch)
 
 
 @pytest.mark.parametrize(
     ("arch", "name", "wanted"),
-    [("sm_90a", "pages", "st.async"), ("sm_80", "cap and sinks", "tanh.approx")],
+    [
+        ("sm_90a", "pages", "st.async"),
+        ("sm_80", "cap and sinks", "tanh.approx"),
+        ("sm_90a", "half split", "fence.proxy.async"),
+    ],
 )
 def test_decoding_compiles(arch, name, wanted):
-    (kernel,) = library(arch, (DECODING | PAGED)[name]).kernels.values()
+    (kernel,) = library(arch, (DECODING | PAGED | WRITING)[name]).kernels.values()
     assert wanted in compilers.ptx(kernel.source, arch)
 
 

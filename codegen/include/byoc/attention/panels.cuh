@@ -6,20 +6,29 @@
 
 namespace byoc::attention {
 
-// `Rows` by `Depth` elements in shared memory. The padding spreads a column over the banks.
-template <class Element, int Rows, int Depth, bool Aligned, int Threads>
+// `Rows` by `Depth` elements in shared memory. Padding spreads a column over the banks, or else
+// TMA's swizzle does: the rows' first 128 bytes, then their next, each permuted by its row.
+template <class Element, int Rows, int Depth, bool Aligned, int Threads, bool Swizzled = false>
 struct Panel {
   static constexpr int kSize = sizeof(Element);
   static constexpr int kColumns = (Depth + 15) / 16 * 16;
-  static constexpr int kPitch = kColumns * kSize + 16;
+  static constexpr int kPitch =
+      Swizzled ? (kColumns * kSize + 127) / 128 * 128 : kColumns * kSize + 16;
 
   alignas(16) uint8_t bytes[Rows * kPitch];
 
-  // What lies outside the matrix, which has `rows`, becomes zeros.
+  BYOC_DEVICE static unsigned place(unsigned row, unsigned byte) {
+    if constexpr (!Swizzled) return row * kPitch + byte;
+    return byte / 128 * Rows * 128 + row * 128 + (byte % 128 ^ row % 8 * 16);
+  }
+
+  // What lies outside the matrix, which has `rows`, becomes zeros. Unrolled, a `Rare` load would
+  // hold registers for its addresses throughout.
+  template <bool Rare = false>
   BYOC_DEVICE void load(const View& view, const Element* matrix, int first, int rows) {
     constexpr int kWidth = Aligned ? 16 / kSize : 1, kPieces = kColumns / kWidth;
     constexpr int kPasses = (Rows * kPieces + Threads - 1) / Threads;
-#pragma unroll(Aligned ? kPasses : 8)
+#pragma unroll(Rare ? 2 : Aligned ? kPasses : 8)
     for (int pass = 0; pass < kPasses; ++pass) {
       const unsigned index = pass * Threads + threadIdx.x % Threads;
       const int row = index / kPieces, column = index % kPieces * kWidth;
@@ -27,7 +36,7 @@ struct Panel {
       const bool inside = first + row < rows && column < Depth;
       const Element* from =
           matrix + (first + row) * view.row_stride + column * (Aligned ? 1 : view.column_stride);
-      uint8_t* to = bytes + row * kPitch + column * kSize;
+      uint8_t* to = bytes + place(row, column * kSize);
       if constexpr (Aligned) {
         copy_async(to, inside ? from : matrix, inside ? 16 : 0);
       } else {
@@ -37,7 +46,7 @@ struct Panel {
   }
 
   BYOC_DEVICE const cute::uint128_t& at(int row, int byte) const {
-    return *reinterpret_cast<const cute::uint128_t*>(bytes + row * kPitch + byte);
+    return *reinterpret_cast<const cute::uint128_t*>(bytes + place(row, byte));
   }
 
   // 16 rows by 32 bytes, in the register order of mma.sync's first operand.
@@ -58,8 +67,8 @@ struct Panel {
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint8_t* line = bytes + (step * 8 + lane % 4 * 2 + i / 2) * kPitch;
-        r[i] = reinterpret_cast<const uint32_t*>(line)[column + i % 2 * 8 + lane / 4];
+        const int key = step * 8 + lane % 4 * 2 + i / 2, word = column + i % 2 * 8 + lane / 4;
+        r[i] = *reinterpret_cast<const uint32_t*>(bytes + place(key, word * 4));
       }
     }
   }

@@ -30,8 +30,9 @@ class Call {
     throw Error{kind, std::string(region_) + ": " + why};
   }
 
-  void expect_arguments(int count) const {
-    if (count != count_) {
+  // Spare memory may follow them.
+  void expect_arguments(int count, bool takes_spare = false) const {
+    if (count != count_ && count + takes_spare != count_) {
       fail("TypeError", "expected " + std::to_string(count) + " arguments, outputs included, got " +
                             std::to_string(count_));
     }
@@ -90,6 +91,10 @@ class Call {
     }
     device_ = found.device.device_id;
     return address;
+  }
+
+  void* spare(int argument, int64_t bytes) {
+    return argument < count_ ? data(argument, dtype::uint8, {bytes}) : nullptr;
   }
 
   const Device& device() const { return Device::get(device_); }

@@ -23,7 +23,7 @@ class Merge {
   alignas(16) uint64_t arrived_;
 
  public:
-  // What a warp has summed. The padding spreads the rows over the banks.
+  // What a warp or a cluster has summed. The padding spreads the rows over the banks.
   struct Part {
     alignas(16) float values[T::kRows][T::kValueDepth + 8];
     Weight weights[T::kRows];
@@ -65,9 +65,9 @@ class Merge {
 #endif
   }
 
-  // Stores this block's share of the result. `part` gives that of a warp.
+  // Stores this block's share, into the result unless it is to be `saved`. `part` gives a warp's.
   template <class PartOf>
-  BYOC_DEVICE void run(const Params& p, Rows rows, int rank, int round, PartOf part) {
+  BYOC_DEVICE void run(const Params& p, Rows rows, int rank, int round, PartOf part, Part* saved) {
     const int splits = p.splits.value, total = rows.count * kQuads;
     __syncthreads();
 #if __CUDA_ARCH__ >= 900
@@ -93,7 +93,12 @@ class Merge {
       const Weight weight = join<kMostSplits>(
           p, splits, values, [&](int block) { return weights_[row][block]; },
           [&](int block) { return quads_[turn * splits + block]; });
-      store(p, rows.at(p, row), i % kQuads * 4, values, weight.sum);
+      if (saved) {
+        reinterpret_cast<float4*>(saved->values[row])[i % kQuads] = values;
+        if (i % kQuads == 0) saved->weights[row] = weight;
+      } else {
+        store(p, rows.at(p, row), i % kQuads * 4, values, weight.sum);
+      }
     }
   }
 

@@ -83,14 +83,19 @@ class Walk {
     key_ = (__reduce_min_sync(kWholeWarp, least) / kTileN + number) * kTileN - 32 * step_;
   }
 
-  // If there is a further tile, `fetch` gets its start in K and in V, and how many keys it has.
-  template <class Fetch>
-  BYOC_DEVICE Tile next(Fetch fetch) {
+  // Whether there is a further tile.
+  BYOC_DEVICE bool seek() {
     while (!left_) {
       key_ += 32 * step_;
-      if (key_ >= last_end_) return {};
+      if (key_ >= last_end_) return false;
       survey();
     }
+    return true;
+  }
+
+  // `fetch` gets that tile's start in K and in V, and how many keys it has.
+  template <class Fetch>
+  BYOC_DEVICE Tile take(Fetch fetch) {
     const int lane = __ffs(left_) - 1, key = key_ + lane * step_;
     left_ &= left_ - 1;
     auto start = [&](const auto& cache, const Element* paged) {
