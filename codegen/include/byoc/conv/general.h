@@ -18,7 +18,7 @@ struct Convolution {
   Strided operands[kMaxOperands];
 
   // Whether there is anything to compute.
-  bool check(const Call& call) const {
+  [[gnu::noinline]] bool check(const Call& call) const {
     int64_t pixels = images;
     for (const Sweep& axis : axes) {
       transposed ? axis.check_transposed(call) : axis.check(call);

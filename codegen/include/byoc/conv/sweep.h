@@ -26,7 +26,7 @@ struct Sweep {
     expect(call, whole, outputs == whole - before - after);
   }
 
-  void expect(const Call& call, int64_t padded, bool agrees) const {
+  [[gnu::noinline]] void expect(const Call& call, int64_t padded, bool agrees) const {
     if (padded > INT_MAX) {
       call.fail("ValueError", "an image's height and width must each be below 2^31");
     }

@@ -30,6 +30,14 @@ struct Run {
     return tap < Taps ? tap : -1;
   }
 
+  // At most kMet outputs meet a pixel, from this one on. To unroll the others too is slow to build.
+  static constexpr int kReached = Transposed ? Taps : kBack + 1;
+  static constexpr int kMet = Count < kReached ? Count : kReached;
+  BYOC_DEVICE static constexpr int first_met(int pixel) {
+    const int first = Transposed ? (pixel - kBack) * Stride : pixel / Stride - kBack;
+    return first < 0 ? 0 : first > Count - kMet ? Count - kMet : first;
+  }
+
   const DirectAxis& axis;
   int first_output, first_pixel;
 
@@ -95,12 +103,12 @@ struct Thread {
         float inputs[kInputs];
         Pack<Element, kInputs>::read_or_zeros(from + pixel * across, inside).widen(inputs);
 #pragma unroll
-        for (int row = 0; row < Y::kCount; ++row) {
-          const int tap_y = Y::tap(row, line);
+        for (int i = 0; i < Y::kMet; ++i) {
+          const int row = Y::first_met(line) + i, tap_y = Y::tap(row, line);
           if (tap_y < 0) continue;
 #pragma unroll
-          for (int column = 0; column < X::kCount; ++column) {
-            const int tap_x = X::tap(column, pixel);
+          for (int j = 0; j < X::kMet; ++j) {
+            const int column = X::first_met(pixel) + j, tap_x = X::tap(column, pixel);
             if (tap_x < 0) continue;
             if (row < Y::kLeading && column < X::kLeading) {
               read_weights(weights[tap_y][tap_x], filter, tap_y * kLineTaps + tap_x);

@@ -39,7 +39,8 @@ class Phased {
   using Params = PhasedWindow;
 
   // The convolution must have been checked, and must not be empty.
-  explicit Phased(const Convolution& conv) : conv_(conv), taps_(conv.transposed ? conv.groups : 1) {
+  [[gnu::noinline]] explicit Phased(const Convolution& conv)
+      : conv_(conv), taps_(conv.transposed ? conv.groups : 1) {
     for (int a = 2; a >= 0; --a) {
       const Sweep& sweep = conv.axes[a];
       PhasedAxis& axis = window_.axes[a];
