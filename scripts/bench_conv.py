@@ -87,6 +87,8 @@ WORKS = {
     "transposed DCGAN": Work((64, 16, 16), 256, 128, 4, 2, 1, transposed=True),
     "transposed DCGAN last": Work((64, 32, 32), 64, 3, 4, 2, 1, transposed=True),
     "transposed HiFi-GAN": Work((4, 4096), 256, 128, 16, 8, 4, transposed=True),
+    "transposed 3x3": Work((16, 56, 56), 128, 64, 3, 2, 1, transposed=True),
+    "transposed to 32": Work((4, 65536), 64, 32, 4, 2, 1, transposed=True),
     "transposed 3-D U-Net": Work((2, 16, 32, 32), 128, 64, 2, 2, transposed=True),
     "3-D ResNet 56": Work((4, 16, 56, 56), 64, 64, 3, 1, 1),
     "3-D ResNet 14": Work((4, 4, 14, 14), 256, 256, 3, 1, 1),
@@ -94,6 +96,10 @@ WORKS = {
     "channels 45": Work((32, 56, 56), 45, 64, 3, 1, 1),
     "channels 100 to 50": Work((32, 28, 28), 100, 50, 3, 1, 1),
     "channels 16": Work((32, 112, 112), 16, 16, 3, 1, 1),
+    "channels 32 to 128": Work((32, 56, 56), 32, 128, 3, 1, 1),
+    "channels 32, vocoder": Work((4, 65536), 32, 32, 7, 1, 9, dilation=3),
+    "channels 16, 3-D": Work((2, 32, 64, 64), 16, 16, 3, 1, 1),
+    "channels 3, MobileNet stem": Work((32, 224, 224), 3, 32, 3, 2, 1),
 }
 
 

@@ -27,8 +27,9 @@ def tiles(spec: ConvSpec) -> list[halo.HaloTile]:
 
 def gains(spec: ConvSpec, arch: str) -> bool:
     """Whether an untuned build takes the first tile."""
-    is_joined = uses_tma(spec, arch) and joined_taps(spec) > 1
-    return bool(tiles(spec)) and not is_joined and halo.beats_gemm(as_general(spec).geometry)
+    tma = uses_tma(spec, arch)
+    joined = joined_taps(spec) if tma else 1
+    return bool(tiles(spec)) and halo.beats_gemm(as_general(spec).geometry, tma, joined)
 
 
 def emit(spec: ConvSpec, settings: Settings) -> RegionCode | None:

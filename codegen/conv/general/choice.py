@@ -1,6 +1,7 @@
 """Decides which kernel computes a general convolution, by rule or by measurement."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ...family import Settings, Tuning
@@ -11,6 +12,7 @@ from ...source import RegionCode
 from ...spec import Spec
 from ...tuning.trial import Trial
 from . import direct, halo, phased
+from .cost import best_launch
 from .spec import GeneralConvSpec, Geometry
 
 _WIDEST_DIRECT_GROUP = 16
@@ -42,10 +44,10 @@ def _suits_gemm(spec: GeneralConvSpec, arch: str) -> bool:
     shape = spec.geometry
     if spec.taps_first or not _tiles(spec):
         return not spec.taps_first
+    has_tma = phased.kernels_arch(spec, arch) == HOPPER
     if shape.groups == 1:
-        return not halo.beats_gemm(shape)
-    is_wide = shape.depth > _WIDEST_HALO_GROUP and shape.taps < _MANY_TAPS
-    return is_wide and phased.kernels_arch(spec, arch) == HOPPER
+        return not halo.beats_gemm(shape, has_tma)
+    return has_tma and shape.depth > _WIDEST_HALO_GROUP and shape.taps < _MANY_TAPS
 
 
 class GeneralTuning(Tuning):
@@ -59,9 +61,10 @@ class GeneralTuning(Tuning):
         if problem.taps_first:
             return list(tiles)
         plain, usable = phased.as_gemm(problem, arch).concrete(), phased.kernels_arch(problem, arch)
+        best = best_launch(problem.geometry, usable == HOPPER, plain)
         if _suits_gemm(problem, arch):
-            return [*shortlist(plain, usable), *tiles]
-        return [*tiles, *shortlist(plain, usable, 2, 2)]
+            return list(dict.fromkeys([best, *shortlist(plain, usable), *tiles]))
+        return list(dict.fromkeys([*tiles, best, *shortlist(plain, usable, 2, 2)]))
 
     def reference(self, problem: Any, arch: str) -> RegionCode | None:
         return None if problem.taps_first else phased.emit(problem, BY_REFERENCE, arch)
@@ -83,5 +86,6 @@ def emit(spec: GeneralConvSpec, settings: Settings) -> RegionCode:
         return halo.emit(spec, choice, arch)
     if choice is not None:
         return phased.emit(spec, gemm.always(choice), arch)
-    plan = gemm.plan(phased.as_gemm(spec, arch), phased.kernels_arch(spec, arch))
-    return phased.emit(spec, plan, arch)
+    usable = phased.kernels_arch(spec, arch)
+    best = partial(best_launch, spec.geometry, usable == HOPPER)
+    return phased.emit(spec, gemm.plan(phased.as_gemm(spec, arch), usable, best), arch)

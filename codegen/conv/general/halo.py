@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...cpp import constants
 from ...expr.window import Sweep
@@ -15,11 +15,16 @@ from .spec import GeneralConvSpec, Geometry
 
 CANDIDATES = 4  # that the tuner measures
 _WIDEST_GROUP = 64
-_MOST_PIXELS, _MOST_DENSE_PIXELS, _LEAST_PIXELS = 128, 512, 32
-_MOST_WARPS = 8
+# Many small blocks hide each other's loads. A single line has no rows to share its halo among.
+_MOST_PIXELS, _MOST_IN_A_LINE, _LEAST_PIXELS = 128, 256, 32
+_MOST_WARPS, _MOST_SLICED_WARPS = 8, 4
 _MOST_SUMS = 64  # of one lane, if warps divide the pixels
 _SHARED_BYTES = 48 << 10
 _PIECE_BYTES = 16
+_SHARED_REACH = 64  # dilations of a single line that stay within it have one kernel
+# What the GEMM kernels take for 64 channels of a pixel's tap, in the units of `_block_cycles`: if
+# TMA finds all of them, if not, and at least for each filter. Measured on an H200.
+_FULL_LINE, _PART_LINE, _EACH_FILTER = 3.6, 6.6, 0.04
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,10 @@ class _Block:
         self.rounds = -(-shape.taps * self.depth // 4)
         self.height, self.width = z.taps * _span(y, tile.rows), _span(x, tile.columns)
         self.turns, self.pitch, residue = _spacing(shape, self.depth, self.groups)
-        self.line = self.width * self.pitch + (residue - self.width * self.pitch) % 8
+        is_line = shape.groups == self.height == 1 and x.taps > 1
+        self.dilation = max(x.dilation, _SHARED_REACH // (x.taps - 1)) if is_line else x.dilation
+        room = _span(replace(x, dilation=self.dilation), tile.columns) * self.pitch
+        self.line = room + (residue - room) % 8
 
     @property
     def shared_bytes(self) -> int:
@@ -99,26 +107,31 @@ def _even_parts(outputs: int, limit: int) -> set[int]:
 
 def _tiles(shape: Geometry) -> Iterator[HaloTile]:
     *_, height, width = shape.typical_sizes()
-    most = _MOST_PIXELS if shape.groups > 1 else _MOST_DENSE_PIXELS
+    most = _MOST_IN_A_LINE if shape.groups == height == 1 else _MOST_PIXELS
     for rows in sorted(_even_parts(height, most)):
         for columns in sorted(_even_parts(width, most // rows)):
             block, pixels = _Block(shape, tile := HaloTile(rows, columns)), rows * columns
             # Far apart, the taps share too few pixels.
             is_dense = block.height * block.width <= max(shape.taps, 4) * pixels
             is_large = pixels >= min(_LEAST_PIXELS, height * width)
-            fits = block.shared_bytes <= _SHARED_BYTES and block.warps <= _MOST_WARPS
+            warps = _MOST_SLICED_WARPS if block.slices > 1 else _MOST_WARPS
+            fits = block.shared_bytes <= _SHARED_BYTES and block.warps <= warps
             if is_dense and is_large and fits:
                 yield tile
 
 
-def _cycles(shape: Geometry, tile: HaloTile) -> float:
+def _block_cycles(block: _Block) -> float:
     """Those of shared memory and L1, which are the limit."""
-    block, (images, planes, height, width) = _Block(shape, tile), shape.typical_sizes()
-    count = images * planes * -(-height // tile.rows) * -(-width // tile.columns) * block.slabs
     loads = 8 * block.rounds * (block.turns * block.tiles + block.blocks)
     each_warp = loads + 16 * block.tiles * block.blocks
     loaded = block.height * block.width * block.groups * block.depth / 2
-    return -(-count // SM_COUNT) * (block.warps * (each_warp + 40) + loaded)
+    return block.warps * (each_warp + 40) + loaded
+
+
+def _cycles(shape: Geometry, tile: HaloTile) -> float:
+    block, (images, planes, height, width) = _Block(shape, tile), shape.typical_sizes()
+    count = images * planes * -(-height // tile.rows) * -(-width // tile.columns) * block.slabs
+    return -(-count // SM_COUNT) * _block_cycles(block)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -133,15 +146,20 @@ def ranked_tiles(shape: Geometry, element_bytes: int) -> list[HaloTile]:
     )
 
 
-def beats_gemm(shape: Geometry) -> bool:
-    """For one group. The GEMM kernels load each pixel again for each tap, as 64 channels."""
-    return shape.depth <= _WIDEST_GROUP // 2 and shape.taps > 1
+def beats_gemm(shape: Geometry, tma: bool, joined: int = 1) -> bool:
+    """For one group. The GEMM kernels load a pixel again for each tap, or `joined` taps."""
+    tile, depth = ranked_tiles(shape, 2)[0], shape.depth * joined
+    block, lines = _Block(shape, tile), shape.taps // joined * -(-depth // 64)
+    is_full = tma and (joined > 1 or depth % 64 == 0)
+    each = max(_FULL_LINE if is_full else _PART_LINE, _EACH_FILTER * shape.filters)
+    return shape.taps > 1 and _block_cycles(block) < tile.rows * tile.columns * lines * each
 
 
 def emit(spec: GeneralConvSpec, tile: HaloTile, arch: str) -> RegionCode:
     shape = spec.geometry
     block = _Block(shape, tile)
-    sides = zip("ZYX", (1, tile.rows, tile.columns), shape.axes, strict=True)
+    axes = *shape.axes[:2], replace(shape.axes[2], dilation=block.dilation)
+    sides = zip("ZYX", (1, tile.rows, tile.columns), axes, strict=True)
     config = [
         *(f"using {name} = Side<{n}, {a.taps}, {a.stride}, {a.dilation}>;" for name, n, a in sides),
         constants("int", kDepth=8 * block.depth, kFilters=8 * block.filters, kGroups=block.groups),

@@ -1,7 +1,7 @@
 """A general convolution on the GEMM kernels, whose batch runs over its groups and phases."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...expr.sizes import ONE, Mode, Size, product
 from ...expr.window import Sweep
@@ -22,9 +22,23 @@ _FOLDER = "byoc/conv/phased"
 _CORNER_BITS = {4: 8, 5: 5}  # of TMA's im2col mode, by the tensor's rank
 
 
+@dataclass(frozen=True)
 class _Interleaved(Scheduler):
+    run: int
+
     def argument(self, choice: Choice) -> str:
-        return f"{{{BANDED.argument(choice)}, {SM_COUNT}}}"
+        return f"{{{BANDED.argument(choice)}, {self.run}}}"
+
+
+def _scheduler(shape: Geometry) -> Scheduler:
+    """Matrices that run side by side share the image in L2, and fill the output's lines together.
+
+    But a block then meets only a few of them, so phases of unequal depth take a wave each.
+    """
+    is_even = all(
+        a.taps % a.stride == 0 and math.gcd(a.stride, a.dilation) == 1 for a in shape.axes
+    )
+    return _Interleaved("Interleaved", _FOLDER, 2 if is_even or not shape.transposed else SM_COUNT)
 
 
 def can_run(shape: Geometry) -> bool:
@@ -108,5 +122,5 @@ def emit(spec: GeneralConvSpec, plan: Plan, arch: str) -> RegionCode:
         f"const byoc::{source.type} source(conv);",
         "const byoc::Problem problem = source.problem();",
     ]
-    policies = Policies("conv_phased", _Interleaved("Interleaved", _FOLDER), source)
+    policies = Policies("conv_phased", _scheduler(shape), source)
     return gemm.emit(as_gemm(spec, arch), plan, arch, policies, statements)

@@ -98,6 +98,34 @@ def test_the_tuner_measures_the_halo_kernel_and_the_gemm(name):
     assert len(kinds) == 2
 
 
+def untuned(case):
+    _, spec = case.as_the_kernel_has_it()
+    return family_of(spec).emit(spec, Settings(HOPPER))
+
+
+@pytest.mark.parametrize(
+    ("depth", "filters", "is_halo"),
+    [(32, 32, True), (48, 64, True), (64, 16, True), (64, 64, False), (32, 256, False)],
+)
+def test_the_halo_kernel_takes_few_products_for_a_tap(depth, filters, is_halo):
+    (kernel,) = untuned(Conv((32, 56, 56), (3, 3), 1, depth, filters, SAME)).kernels
+    assert ("halo" in kernel.name) == is_halo
+
+
+def test_the_dilations_of_a_line_share_a_kernel():
+    cases = [Conv((1, 99), (7,), 1, 32, 32, {"padding": 3 * n, "dilation": n}) for n in (1, 5, 10)]
+    (name,) = {kernel.name for case in cases for kernel in untuned(case).kernels}
+    assert "halo" in name
+    for case in cases:
+        assert_computes(simulated, case)
+
+
+@pytest.mark.parametrize(("taps", "run"), [(4, 2), (3, 132)])
+def test_only_phases_of_one_depth_run_side_by_side(taps, run):
+    case = Conv((4, 4096), (taps,), 1, 64, 32, {"output_padding": 0, "strides": 2})
+    assert f"}}, {run}}}" in untuned(case).body[-1]
+
+
 def test_which_need_the_multistage_kernel():
     specs = {name: case.as_the_kernel_has_it()[1] for name, case in PHASED.items()}
     others = {name for name, spec in specs.items() if phased.kernels_arch(spec, HOPPER) != HOPPER}

@@ -73,8 +73,12 @@ struct Block {
   const int first_pixel = kSlices > 1 ? threadIdx.x / 32 / kAcross * kTiles * 16 : 0;
   float sums[kTiles][Config::kPaired ? 2 : kBlocks][4] = {};
 
+  // A single line takes any dilation up to X's, so that the layers of a stack share a kernel.
+  BYOC_DEVICE int dilation() const { return kLines == 1 ? p.dilation : X::kDilation; }
+
   BYOC_DEVICE void load_pixels() const {
     constexpr int kPerPass = kThreads / kPerPixel, kCount = kLines * X::kSpan;
+    const uint32_t count = kCount - (X::kTaps - 1) * (X::kDilation - dilation());
     const int piece = threadIdx.x % kPerPixel, channel = (slab * kPerPixel + piece) * 8;
     const int z = plane * Z::kStride - p.z.before, y = top * Y::kStride - p.y.before;
     const int x = left * X::kStride - p.x.before;
@@ -85,7 +89,7 @@ struct Block {
 #pragma unroll 8
     for (int first = 0; first < kCount; first += kPerPass) {
       const uint32_t pixel = first + threadIdx.x / kPerPixel, line = pixel / X::kSpan;
-      if (pixel >= kCount) break;
+      if (pixel >= count) break;
       const uint32_t deep = Z::kTaps > 1 ? line / Y::kSpan * Z::kDilation : 0;
       const uint32_t down = Z::kTaps > 1 ? line % Y::kSpan : line, along = pixel % X::kSpan;
       const bool inside = (z + deep < uint32_t(p.z.size)) & (y + down < uint32_t(p.y.size)) &
@@ -118,7 +122,7 @@ struct Block {
     const uint32_t row = tap / X::kTaps, deep = Z::kTaps > 1 ? row / Y::kTaps : 0;
     const Piece* from = shared.pixels + first_filter / Config::kFilters * kPerTap +
                         (deep * Y::kSpan + (row - deep * Y::kTaps) * Y::kDilation) * kLine +
-                        tap % X::kTaps * X::kDilation * kPitch + piece % kPerTap;
+                        tap % X::kTaps * dilation() * kPitch + piece % kPerTap;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       Piece rows[2] = {};

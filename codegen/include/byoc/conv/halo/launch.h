@@ -27,6 +27,7 @@ inline void launch_halo(const Call& call, PlainKernel& kernel, const Convolution
   p.x = halo_axis(conv.axes[2], tile.columns);
   p.channels = conv.groups * conv.depth;
   p.columns = conv.groups * conv.filters;
+  p.dilation = conv.axes[2].dilation;
   p.slabs = Divisor::of((p.columns + tile.slab - 1) / tile.slab);
   const int64_t planes = conv.images * p.z.outputs;
   const int64_t blocks = planes * p.y.tiles.value * p.x.tiles.value * p.slabs.value;

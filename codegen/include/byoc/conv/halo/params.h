@@ -16,6 +16,7 @@ struct HaloParams {
   HaloAxis z, y, x;
   Divisor slabs;
   int channels, columns;
+  int dilation;  // along x
 };
 
 }  // namespace byoc

@@ -1,6 +1,6 @@
 // The banded order, for a batch whose matrices read one image and differ in depth.
 //
-// The matrices take turns of about a wave each, so that the later ones find the image in L2.
+// The matrices take turns, a run of tiles each, so that the later ones find the image in L2.
 #pragma once
 
 #include "byoc/conv/phased/params.h"
