@@ -115,6 +115,11 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--trust", action="store_true", help="let a .pt2 file unpickle objects, which can run code"
     )
+    command.add_argument(
+        "--share-caches",
+        action="store_true",
+        help="have an ONNX model write each present cache into its past",
+    )
 
 
 def _add_call_options(command: argparse.ArgumentParser) -> None:

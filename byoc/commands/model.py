@@ -30,7 +30,8 @@ def gpu_options(args: Namespace) -> Options:
 def loaded(args: Namespace, files: Files) -> Any:
     dtypes = dict(args.dtype)
     with files.reading_model():
-        return load(args.model, args.shape, dtypes.pop(None, None), dtypes, trust=args.trust)
+        options = {"trust": args.trust, "share_caches": args.share_caches}
+        return load(args.model, args.shape, dtypes.pop(None, None), dtypes, **options)
 
 
 def _write(path: Path, text: str) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import tvm
 from tvm import IRModule, ir, relax, tirx
 
+from ..codegen.errors import ByocError
 from ..patterns.graph.nodes import Graph, Node
 from ..rewrites.bodies import bound, graph_of, reference, with_bindings
 from . import in_place, loops, roots
@@ -48,7 +49,9 @@ def _view(tensor: Any, shape: Any, dtype: Any) -> Any:
 
 
 def _is_state(node: Node) -> bool:
-    callee = node.value.op
+    callee = (
+        node.value.args[0] if node.op == "call_pure_packed" else getattr(node.value, "op", None)
+    )
     return isinstance(callee, relax.ExternFunc) and callee.global_symbol == _STATE
 
 
@@ -155,14 +158,27 @@ def _leaves(node: Node) -> Iterator[Node]:
             yield from _leaves(field)
 
 
+def _writing(mod: IRModule) -> dict[Any, Any]:
+    functions = mod.functions_items()
+    return {v: f for v, f in functions if isinstance(f, relax.Function) and ATTRIBUTE in f.attrs}
+
+
+def check_targets(mod: IRModule, allow_state: bool = True) -> None:
+    """A cast in front of a written tensor would take the write, and the tensor would not."""
+    for function in _writing(mod).values():
+        graph = graph_of(function.body)
+        for pair in _opened(_opened(graph.node(function.body.body))[1]):
+            target = origin(_opened(pair)[0])
+            if target.op != "input" and not (allow_state and _is_state(target)):
+                raise ByocError(
+                    "it writes to a buffer or an input whose type cannot be converted; export it "
+                    "in the type that you want"
+                )
+
+
 def applied(mod: IRModule, for_gpu: bool) -> IRModule:
     """It runs once every call has its outputs as arguments."""
-    functions = {
-        var: function
-        for var, function in mod.functions_items()
-        if isinstance(function, relax.Function) and ATTRIBUTE in function.attrs
-    }
-    if not functions:
+    if not (functions := _writing(mod)):
         return mod
     writer = _Writer(mod, for_gpu)
     for var, function in functions.items():

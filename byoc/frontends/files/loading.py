@@ -21,6 +21,7 @@ from tvm.script import tirx as script_tirx
 from ... import frontends
 from ...codegen.errors import ByocError
 from ...compiler.blame import TVM_ERRORS
+from ...remainder import writes
 from ..dtypes import with_float_dtype, with_input_dtypes
 from ..failures import first_line
 from ..shapes import Shapes, with_shapes
@@ -36,25 +37,32 @@ def load(
     input_dtypes: Mapping[str, str] | None = None,
     *,
     trust: bool = False,
+    share_caches: bool = False,
 ) -> tvm.IRModule:
     """The module in an `.onnx`, `.pt2`, Relax `.json` or TVMScript `.py` file. The last is run.
 
     `shapes` fixes open sizes of the inputs that it names. `dtype` converts the whole model to
     another floating-point type, and `input_dtypes` has it take single inputs in other types.
-    `trust` lets a `.pt2` file unpickle what is no tensor, which can run code.
+    `trust` lets a `.pt2` file unpickle what is no tensor, which can run code. With
+    `share_caches`, an ONNX model writes each present cache into its past, and does not return it.
     """
     file = Path(path)
     with naming(file):
-        mod = _read(file, shapes or {}, trust)
+        mod = _read(file, shapes or {}, trust, share_caches)
+        writes.check_targets(mod, allow_state=not dtype)
         mod = with_float_dtype(mod, dtype) if dtype else mod
-        return with_input_dtypes(mod, input_dtypes) if input_dtypes else mod
+        mod = with_input_dtypes(mod, input_dtypes) if input_dtypes else mod
+        writes.check_targets(mod)
+        return mod
 
 
-def _read(file: Path, shapes: Shapes, trust: bool) -> tvm.IRModule:
+def _read(file: Path, shapes: Shapes, trust: bool, share_caches: bool) -> tvm.IRModule:
     readers, suffix = {".py": _read_script, ".json": _read_json}, file.suffix.lower()
     check_file(file, [*_FRAMEWORKS, *readers])
+    if share_caches and suffix != ".onnx":
+        raise ByocError("only an ONNX model has a past and a present cache to share")
     if suffix in _FRAMEWORKS:
-        options = {"trust": trust} if suffix == ".pt2" else {}
+        options = {"trust": trust} if suffix == ".pt2" else {"share_caches": share_caches}
         mod = frontends.lazy_module(_FRAMEWORKS[suffix]).import_file(file, shapes, **options)
     else:
         mod = _as_module(readers[suffix](file))

@@ -1,6 +1,7 @@
 """From an ONNX file to a Relax module."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from tvm import ir, relax
 
 from ...codegen.errors import ByocError
 from ...patterns.graph.nodes import handle
+from ...remainder import writes
 from ..building import is_tensor
 from ..failures import first_line
 from ..files.kinds import check_rank
@@ -21,6 +23,9 @@ from .functions import built
 from .graphs import Graph, check_operators, opsets_of
 from .site import Site
 from .values import NOTHING, dtype_named
+
+# The numbers of each input and output that these operators allow to be one tensor.
+_PAST_AND_PRESENT = {"TensorScatter": [(0, 0)], "GroupQueryAttention": [(3, 1), (4, 2)]}
 
 
 def _read(file: Path) -> Any:
@@ -81,7 +86,27 @@ def _result(site: Site, value: Any) -> Any:
     return value if is_tensor(value) else site.tensor(value)
 
 
-def import_model(model: Any, shapes: Shapes) -> tvm.IRModule:
+def _caches(graph: Any, inputs: Container[str]) -> dict[str, str]:
+    """Each output that is a cache's present, with the input that is its past."""
+    outputs = {value.name for value in graph.output}
+    caches = {
+        node.output[present]: node.input[past]
+        for node in graph.node
+        for past, present in _PAST_AND_PRESENT.get(node.op_type, ())
+        if outputs.intersection(node.output[present : present + 1])
+        if any(name in inputs for name in node.input[past : past + 1])
+    }
+    if not caches:
+        raise ByocError(
+            f"it has no cache to share: no {' or '.join(_PAST_AND_PRESENT)} turns an input into an "
+            "output"
+        )
+    if len(set(caches.values())) < len(caches):
+        raise ByocError("its caches cannot be shared: one input is the past of two outputs")
+    return caches
+
+
+def import_model(model: Any, shapes: Shapes, share_caches: bool = False) -> tvm.IRModule:
     """The weights become constants."""
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
     inputs = _input_shapes(model.graph, shapes)
@@ -92,20 +117,30 @@ def import_model(model: Any, shapes: Shapes) -> tvm.IRModule:
     symbols = {handle(s): s for shape in inputs.values() for s in shape if not isinstance(s, int)}
     functions: dict[Any, Any] = {}
 
+    caches = _caches(model.graph, inputs) if share_caches else {}
+    pasts = {present: params[list(inputs).index(past)] for present, past in caches.items()}
+
     def results(site: Site) -> Any:
+        site.shared = set(map(handle, pasts.values()))
         values = Graph(model.graph, opsets_of(model.opset_import), {})(site, params)
-        return _result(site, values if len(values) > 1 else values[0])
+        named = list(zip((output.name for output in model.graph.output), values, strict=True))
+        values = [value for name, value in named if name not in pasts]
+        result = _result(site, values[0] if len(values) == 1 else values)
+        written = [(pasts[name], value) for name, value in named if name in pasts]
+        return writes.returning(result, written) if written else result
 
     main = built(params, list(symbols.values()), functions, results)
     # The functions were built on the symbols of their callers.
     own = {callee: relax.utils.copy_with_new_vars(body) for callee, body in functions.items()}
     mod = tvm.IRModule(own)
     mod["main"] = main.with_attrs({"global_symbol": "main", "num_input": len(params)})
+    if pasts:
+        mod["main"] = mod["main"].with_attr(writes.ATTRIBUTE, True)
     return relax.transform.DeadCodeElimination()(mod)
 
 
-def import_file(file: Path, shapes: Shapes) -> tvm.IRModule:
+def import_file(file: Path, shapes: Shapes, share_caches: bool = False) -> tvm.IRModule:
     model = _read(file)
     check_operators(model.graph, opsets_of(model.opset_import))
     load_external_data(model.graph, file)
-    return import_model(model, shapes)
+    return import_model(model, shapes, share_caches)

@@ -59,6 +59,7 @@ class Site(Emitter):
         super().__init__(builder)
         self.symbols = list(symbols)  # all that are defined so far
         self.functions = functions  # the module's other functions, by their global variables
+        self.shared: set[int] = set()  # the handles of the inputs that are written in place
         self.opset = 0
         self.wanted: list[bool] = []  # whether each output is read
         self.scores: list[Any] = []  # the inputs that are an attention's scores or weights

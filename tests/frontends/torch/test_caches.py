@@ -7,7 +7,6 @@ import pytest
 import tvm
 
 import byoc
-from byoc.runner import flattened
 from tests.support.devices import both_devices
 from tests.support.pytorch import Function, assert_same, both_ways, built, compiled, randn, torch
 
@@ -234,7 +233,7 @@ def library_of(module, inputs, folder, device):
     vm = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(folder / "model.so")), place)
 
     def call(*tensors):
-        return torch.from_numpy(*flattened(vm["main"](*tensors))).to(device)
+        return torch.from_dlpack(vm["main"](*tensors))
 
     return call
 
@@ -258,3 +257,9 @@ def test_a_model_with_state_can_be_checked(run, tmp_path):
     torch.export.save(torch.export.export(Remembering(), (randn(2, 1, 8),)), tmp_path / "m.pt2")
     status, _, errors = run("run", tmp_path / "m.pt2", "--arch", "cpu", "--check")
     assert status == 0, errors
+
+
+def test_a_buffer_that_is_written_keeps_its_type(tmp_path):
+    torch.export.save(torch.export.export(Remembering(), (randn(2, 1, 8),)), tmp_path / "m.pt2")
+    with pytest.raises(byoc.ByocError, match="whose type cannot be converted"):
+        byoc.load(tmp_path / "m.pt2", dtype="float16")

@@ -1,9 +1,14 @@
 """Transformers' `generate()`, unchanged, on tiny seeded decoders in fp32."""
 
 import copy
+import re
+import runpy
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
 from byoc.frontends.torch import report, tracing
@@ -145,3 +150,41 @@ def test_a_write_past_the_end_of_the_cache_is_an_error():
     cache, given = transformers.StaticCache(model.config, 9), prompts("cpu")
     with pytest.raises(IndexError, match="out of range for axis 2, of size 9"):
         with_compiled_forward(model).generate(**given, past_key_values=cache, max_new_tokens=5)
+
+
+@both_devices
+def test_the_example_streams_eagers_text(device, tmp_path, monkeypatch, capsys):
+    words = pytest.importorskip("tokenizers")
+    vocabulary = words.Tokenizer(words.models.WordLevel({f"w{n}": n for n in range(120)}, "w0"))
+    vocabulary.pre_tokenizer = words.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary)
+    model = decoder("llama", "cpu")
+    for part in (tokenizer, model):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.setattr(sys, "argv", ["", "w5 w9 w7", "--model", str(tmp_path), "--tokens", "9"])
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/stream_text.py"))
+    # On a GPU it runs in bf16, and later tokens may differ.
+    same = model.generate(torch.tensor([[5, 9, 7]]), max_new_tokens=9 if device == "cpu" else 1)
+    printed = capsys.readouterr().out
+    assert printed.startswith(tokenizer.decode(same[0]))
+    assert re.search(r"\n9 tokens, [\d.]+ a second", printed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda_graph", [False, True])
+@torch.no_grad()
+def test_memory_stays_flat_over_ten_thousand_steps(cuda_graph):
+    from examples.models import decoding
+
+    step, given = decoding.seeded("", tiny=True, device="cuda")
+    fast = torch.compile(step, backend="byoc", options={"cuda_graph": cuda_graph})
+
+    def memory_after(count):
+        for _ in range(count):
+            fast(*given)
+        torch.cuda.synchronize()
+        return torch.cuda.memory_reserved(), psutil.Process().memory_info().rss
+
+    (card, host), (later_card, later_host) = memory_after(1000), memory_after(10_000)
+    assert later_card == card and later_host < host + (2 << 20)

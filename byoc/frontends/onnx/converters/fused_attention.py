@@ -5,6 +5,8 @@ from typing import Any, Literal
 from tvm.relax import op
 
 from ....codegen.errors import Unsupported
+from ....patterns.graph.nodes import handle
+from ....patterns.pointwise.writes import ANY_ORDER
 from ...building import same_size, shape_of
 from ...sizes import choice, count, equal, greatest
 from ..site import Site
@@ -123,6 +125,10 @@ def _multi_head_attention(
 def _cached(site: Site, past: Any, new: Any, starts: Any, length: Any) -> Any:
     """Each row's cache: the past up to its start, then what is new, then zeros."""
     batch, heads, added, size = shape_of(new)
+    if past is not None and handle(past) in site.shared:  # what lies behind then stays
+        rows = site.broadcast(site.emit(starts + site.iota(added, 1)), shape_of(new))
+        past = site.fitted(past, [batch, heads, None, size])
+        return site.emit(op.scatter_elements(past, rows, new, 2, ANY_ORDER))
     stored = 0 if past is None else shape_of(past)[2]
     both = padded(site, after_past(site, past, new), 2, 0, 1, site.like(0, new))
     places = site.iota(length, 1)
@@ -152,7 +158,11 @@ def _group_query_attention(
     q, k, v = (by_head(site, x, number) for x, number in zip(parts, heads, strict=True))
     stored = 0 if past_key is None else site.rank(past_key, 4)[2]
     site.check(total[0] >= queries, "its total length is less than that of its queries")
-    keys = site.named(greatest(total[0], stored))
+    if past_key is not None and handle(past_key) in site.shared:
+        site.check(total[0] <= stored, "its total length is more than its shared cache holds")
+        keys = stored
+    else:
+        keys = site.named(greatest(total[0], stored))
     ends = site.within(reshaped(site, last_keys, [batch, 1, 1, 1]), keys) + site.typed(1, "int64")
     # A first prompt starts at 0, and may be padded behind its end.
     goes_on = site.typed(choice(equal(total[0], queries), 0, 1), "int64")

@@ -6,6 +6,7 @@ import numpy as np
 from tvm.relax import op
 
 from ....codegen.errors import Unsupported
+from ....patterns.pointwise.writes import ANY_ORDER
 from ...building import data_of, dtype_of, position, shape_of, take
 from ...sizes import count, is_static, simplest
 from ..site import Site
@@ -113,7 +114,9 @@ def _write_to_cache(
     if mode == "circular":
         places = site.emit(op.floor_mod(places, site.typed(shape[axis], "int64")))
     places = site.broadcast(site.within(places, shape[axis]), shape_of(update))
-    return op.scatter_elements(cache, places, update, axis)
+    # Only an update that is longer than a circular cache has a place twice.
+    site.check(shape_of(update)[axis] <= shape[axis], "its update is longer than its cache")
+    return op.scatter_elements(cache, places, update, axis, ANY_ORDER)
 
 
 def reversed_within(site: Site, x: Any, lengths: Any, batch_axis: int, time_axis: int) -> Any:
