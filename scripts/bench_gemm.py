@@ -124,7 +124,10 @@ def measure(work: Work, contenders: dict[str, Callable[[Tensors], Any]]) -> dict
         warm = [call(p) for p in copies]
         got = torch.from_dlpack(warm[0][2] if work.form == "qkv" else warm[0])
         error = ((got.float() - wanted).norm() / wanted.norm()).item()
-        if not error < {"float32": 1e-5, "float16": 2e-3}.get(work.dtype, 1e-2):
+        bound = {"float32": 1e-5, "float16": 2e-3}.get(work.dtype, 1e-2)
+        if name == "cuBLAS" and work.form == "bias gelu":
+            bound = max(bound, 1e-3)  # cuBLASLt has only the tanh approximation.
+        if not error < bound:
             raise SystemExit(f"{name} is off by {error:.2g} on {work}")
         del warm, got
         graphs[name] = torch.cuda.CUDAGraph()

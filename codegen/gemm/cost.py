@@ -25,7 +25,8 @@ class Rates(NamedTuple):
     mma: float = 0.01885
     mma_busy: float = 0.0232
     mma_fp8: float = 0.5282
-    exact_gap: float = 0.15
+    exact_mma: float = 1.6
+    exact_gap: float = 0.23
     shared: float = 0.002859
     step: float = 0.1683
     latency: float = 1.086
@@ -68,7 +69,7 @@ def _stage_time(x: Launches, r: Rates, blocks: Any, shared_lines: Any) -> Any:
     slowdown = r.mma_busy * load + r.mma_fp8 * x.fp8 / x.teams**2
     mma = r.mma * x.tile_m * x.width / 1024 * (1 + slowdown)
     # Exact fp32 takes three products, and each warp group pauses to take its rows apart.
-    mma += x.exact * (2 * mma + r.exact_gap / x.teams)
+    mma += x.exact * (r.exact_mma * mma + r.exact_gap)
     stage = x.lines / 8
     # Each instruction reads 64 lines of one operand and the whole of the other.
     read = np.where(x.swapped, x.width * (64 + x.tile_m), x.tile_m * (64 + x.width)) / 512

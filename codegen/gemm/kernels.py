@@ -87,8 +87,7 @@ class Kernel:
         if not self.uses_tma or self.schedule == "swapped":
             return 0
         widths = [w for w in (64, 32, 16) if self.tile_n % w == 0 and w * spec.out_bytes <= 128]
-        # An exact kernel has one more stage in hand: that which is being prepared.
-        room = _HOPPER_SHARED_BYTES - (_ENOUGH_STAGES + spec.exact) * self.stage_bytes(spec)
+        room = _HOPPER_SHARED_BYTES - _ENOUGH_STAGES * self.stage_bytes(spec)
         fitting = (w for w in widths[:2] if self._shared_bytes_beside_stages(spec, w) <= room)
         return next(fitting, widths[0])
 

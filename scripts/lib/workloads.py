@@ -139,6 +139,16 @@ _FP8 = [
     Work("decode up", 16, 14336, 4096),
     Work("decode out", 128, 4096, 4096),
 ]
+_FP32 = [
+    Work("BERT QKV", 1024, 2304, 768, "bias"),
+    Work("BERT out", 1024, 768, 768, "bias residual"),
+    Work("BERT up", 1024, 3072, 768, "bias gelu"),
+    Work("BERT down", 1024, 768, 3072, "bias residual"),
+    Work("square", 4096, 4096, 4096),
+    Work("BERT out", 128, 768, 768),
+    Work("decode out", 16, 4096, 4096),
+    Work("values", 512, 64, 512, batch=96),
+]
 _QKV_WIDTHS = [("BERT", 768), ("Llama-2", 4096)]
 
 SUITES = {
@@ -146,6 +156,7 @@ SUITES = {
     "plain": [replace(work, dtype=dtype) for work in _PLAIN for dtype in ("float16", "bfloat16")],
     "fused": _FUSED,
     "fp8": [replace(w, form=f"{s} scales", dtype=FP8) for w in _FP8 for s in ("tensor", "row")],
+    "fp32": [replace(work, dtype="float32") for work in _FP32],
     "qkv": [Work(label, m, k, k, "qkv") for label, k in _QKV_WIDTHS for m in (16, 256, 4096)],
 }
 
