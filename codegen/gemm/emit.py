@@ -9,7 +9,7 @@ from ..toolchain import cache
 from .kernels import Choice, Kernel
 from .plan import Plan
 from .policies import PLAIN, Policies
-from .spec import GemmSpec, Matrix, Norm
+from .spec import GemmSpec, Matrix, Norm, Operand
 from .thin import ThinChoice
 
 # The other widths are in a header that is slow to parse.
@@ -124,11 +124,12 @@ def _norm_struct(spec: GemmSpec, norm: Norm) -> str:
 
 def thin_kernel_code(spec: GemmSpec, kernel: Kernel, arch: str) -> DeviceCode:
     rows = "NormalisedRows<Norm>" if spec.norm else "StreamedRows<Element, kTileM>"
+    weights = "DenseWeights" if spec.weights[0].k_major else "TransposedWeights"
     config = [
         f"using Element = {DTYPES[spec.a_dtype].cuda};",
         constants("int", kTileM=kernel.tile_m, kTileN=kernel.tile_n, kGroups=len(spec.outputs)),
         f"using Rows = byoc::thin::{rows};",
-        f"using Weights = byoc::thin::DenseWeights<Element, kTileN, {spec.products}>;",
+        f"using Weights = byoc::thin::{weights}<Element, kTileN, {spec.products}>;",
     ]
     parts = ['#include "byoc/gemm/thin.cuh"\n']
     parts += [_norm_struct(spec, spec.norm)] if spec.norm else []
@@ -139,6 +140,8 @@ def thin_kernel_code(spec: GemmSpec, kernel: Kernel, arch: str) -> DeviceCode:
         groups=len(spec.outputs),
         products=spec.products,
         operands=len(spec.outputs[0].operands),
+        out_bytes=spec.out_bytes,
+        k_major=spec.weights[0].k_major,
     )
     return DeviceCode(
         name,
@@ -150,11 +153,11 @@ def thin_kernel_code(spec: GemmSpec, kernel: Kernel, arch: str) -> DeviceCode:
 
 def _thin_arguments(spec: GemmSpec, choice: ThinChoice) -> list[str]:
     how = fields(
-        warps=choice.warps,
         stages=choice.stages,
         stage_bytes=choice.stage_bytes(spec),
         shared_bytes=choice.shared_bytes(spec),
-        **{name: getattr(choice, name) for name in ("ahead", "lead", "rolling", "chained")},
+        ahead=choice.ahead,
+        lead=choice.lead,
     )
     if spec.norm is None:
         return [how]
@@ -162,23 +165,26 @@ def _thin_arguments(spec: GemmSpec, choice: ThinChoice) -> list[str]:
     return [how, braces([f"float({spec.norm.epsilon!r})", vectors])]
 
 
-def _matrix(spec: GemmSpec, matrix: Matrix) -> str:
-    text = strided(matrix.tensor, matrix.batch, matrix.leading)
-    if not matrix.start:
+def _strided(spec: GemmSpec, part: Matrix | Operand) -> str:
+    if isinstance(part, Matrix):
+        text = strided(part.tensor, part.batch, part.leading)
+    else:
+        text = strided(part.tensor, part.rows)
+    if not part.start:
         return text
-    name, offset = f"t{matrix.tensor}", matrix.start * spec.element_bytes
+    name, offset = f"t{part.tensor}", part.start * DTYPES[spec.tensors[part.tensor].dtype].bytes
     return text.replace(name, f"static_cast<const char*>({name}) + {offset}", 1)
 
 
 def problem_statements(spec: GemmSpec) -> list[str]:
-    operands = [strided(o.tensor, o.rows) for output in spec.outputs for o in output.operands]
+    operands = [_strided(spec, o) for output in spec.outputs for o in output.operands]
     widths = braces(output.n for output in spec.outputs)
-    weights = braces(_matrix(spec, weight) for weight in spec.weights)
+    weights = braces(_strided(spec, weight) for weight in spec.weights)
     return [
         *(f"call.expect_equal_depths({left}, {right});" for left, right in spec.equal_sizes),
         "const byoc::Problem problem{",
         f"    .batch = {spec.batch}, .m = {spec.m}, .k = {spec.k}, .n = {widths},",
-        f"    .a = {_matrix(spec, spec.a)}, .b = {weights},",
+        f"    .a = {_strided(spec, spec.a)}, .b = {weights},",
         f"    .out = {braces(f't{output.tensor}' for output in spec.outputs)},",
         f"    .operands = {braces(operands)}}};",
     ]

@@ -74,9 +74,8 @@ def evaluate(spec: GemmSpec, arrays: Sequence[np.ndarray], symbols: Sequence[int
         operands = []
         for operand in output.operands:
             rows = operand.rows if varies(operand.rows) else ()
-            view = gather(
-                operand.tensor, (*rows, Mode(output.n if operand.by_column else ONE, ONE))
-            )
+            columns = Mode(output.n if operand.by_column else ONE, ONE)
+            view = gather(operand.tensor, (*rows, columns), operand.start)
             operands.append(view.reshape((batch, m, -1) if rows else -1))
         result = scalars.evaluate(spec.epilogue, products, operands)
         arrays[output.tensor].reshape(batch, m, n)[...] = result

@@ -67,7 +67,9 @@ def plan(spec: GemmSpec, arch: str, tuned: Tuned | None = None, plain: bool = Fa
                 return measured
         elif measured and not spec.norm:
             return measured
-        return thin.ranked_choices(spec, arch)[0] if few else _best(problem, tma)
+        if few and (spec.norm or not tma or thin.beats_wgmma(spec)):
+            return thin.ranked_choices(spec, arch)[0]
+        return _best(problem, tma)
 
     choices = merged((limit, choose(limit, problem)) for limit, problem in found.items())
     may_be_unaligned = tma and any(stride.factor % 16 for stride in tma_strides(spec))

@@ -18,7 +18,8 @@ MAX_WEIGHTS = 3
 MAX_OPERANDS = 12
 _MAX_NORM_VECTORS = 4
 THIN_ROWS = 16
-_MOST_NORM_BYTES = 81 << 10
+# Each block normalises all rows, and beyond this a launch of the norm's own is faster.
+NORM_ROWS, _MOST_NORM_BYTES = 8, 49 << 10
 _LARGEST_SIZE = 2**31 - 1 - 2**16
 
 
@@ -38,11 +39,15 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor that the epilogue reads. `rows` maps `batch * M + row` to the row's start."""
+    """A tensor that the epilogue reads. `rows` maps `batch * M + row` to the row's start.
+
+    That counts from `start`, as for a matrix.
+    """
 
     tensor: int
     by_column: bool
     rows: Modes
+    start: int | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True)
@@ -121,15 +126,16 @@ class GemmSpec(Spec):
     @property
     def suits_thin(self) -> bool:
         """Whether the kernel for a few rows takes it, at least for small values of an open M."""
-        matrices = (self.a, *self.weights)
         sizes = (self.k, *(output.n for output in self.outputs))
+        contiguous = sizes[:1] if self.weights[0].k_major else sizes
+        strides = (matrix.leading for matrix in (self.a, *self.weights))
         return (
             self.element_bytes == 2
             and self.batch == ONE
             and (bool(self.m.symbols) or 0 < self.m.factor <= THIN_ROWS)
             and all(size.factor and not size.symbols for size in sizes)
-            and all(matrix.k_major for matrix in matrices)
-            and all(size.factor % 8 == 0 for size in (self.k, *(m.leading for m in matrices)))
+            and self.a.k_major
+            and all(size.factor % 8 == 0 for size in (*contiguous, *strides))
         )
 
     @property
@@ -139,7 +145,7 @@ class GemmSpec(Spec):
             return 0
         k = self.k.factor
         vectors = sum(DTYPES[self.tensors[vector].dtype].bytes for vector in self.norm.vectors)
-        return 128 + self.m.factor * (-(-k // 64) * 128 + 16) + k * vectors
+        return 64 + self.m.factor * (-(-k // 64) * 128 + 16) + k * vectors
 
     def operand_kinds(self, output: Output) -> list[tuple[str, bool, bool]]:
         """Each operand's dtype, and whether it varies by row and by column."""
@@ -177,7 +183,8 @@ class GemmSpec(Spec):
             raise Unsupported("batch * M, N and K must each be below 2^31 - 2^16", Cause.TOO_LARGE)
         if self.norm:
             widths = [DTYPES[self.tensors[vector].dtype].bytes for vector in self.norm.vectors]
-            if self.m.symbols or not self.suits_thin or self.norm_bytes > _MOST_NORM_BYTES:
+            few = not self.m.symbols and self.m.factor <= NORM_ROWS
+            if not few or not self.suits_thin or self.norm_bytes > _MOST_NORM_BYTES:
                 raise Unsupported("a norm joins only a matmul of a few rows")
             if len(widths) > _MAX_NORM_VECTORS or 1 in widths:
                 raise Unsupported(
@@ -199,7 +206,8 @@ class GemmSpec(Spec):
             return replace(old, tensor=flat(old.tensor, old.batch, inner), start=None)
 
         def operand(old: Operand, n: Size) -> Operand:
-            return replace(old, tensor=flat(old.tensor, old.rows, n.factor if old.by_column else 1))
+            inner = n.factor if old.by_column else 1
+            return replace(old, tensor=flat(old.tensor, old.rows, inner), start=None)
 
         a = matrix(spec.a, spec.m)
         outputs = [

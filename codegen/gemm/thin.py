@@ -1,7 +1,8 @@
 """The kernel for a few rows: which specs it takes, and the ways to launch it."""
 
 import itertools
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 
 from ..gpu import HOPPER
 from .kernels import DEPTH_BYTES, Kernel
@@ -9,7 +10,8 @@ from .launches import SM_COUNT
 from .spec import THIN_ROWS, GemmSpec
 
 SCHEDULE = "thin"
-_LINES, _WARPS, _STAGES = (16, 32, 64), (4, 8, 16), range(2, 9)
+_LINES, _STAGES = (16, 32), range(2, 7)
+_WARPS, _ROUND_DEPTH = 8, 512
 # Half of a Hopper multiprocessor, which leaves the rest to the next kernel; or all of the smallest.
 _HOPPER_SHARED_BYTES, _OTHER_SHARED_BYTES = 113 << 10, 99 << 10
 _ENOUGH_IN_FLIGHT = 64 << 10
@@ -20,23 +22,19 @@ class ThinChoice:
     """A kernel and its run-time settings; gemm/thin/launch.h says what they mean."""
 
     kernel: Kernel
-    warps: int
     stages: int
-    ahead: int = 64
-    lead: int = 128
-    rolling: bool = True
-    chained: bool = False
+    ahead: int = 0
+    lead: int = 9999
 
     def __str__(self) -> str:
-        tile = f"{SCHEDULE} {self.kernel.tile_m}x{self.kernel.tile_n}"
-        return f"{tile}, {self.warps} warps, {self.stages} stages"
+        return f"{SCHEDULE} {self.kernel.tile_m}x{self.kernel.tile_n}, {self.stages} stages"
 
     def stage_bytes(self, spec: GemmSpec) -> int:
         rows = 0 if spec.norm else _most_rows(spec)
         return (self.kernel.tile_n * spec.products + rows) * DEPTH_BYTES
 
     def shared_bytes(self, spec: GemmSpec) -> int:
-        return self.warps * self.stages * self.stage_bytes(spec) + spec.norm_bytes
+        return _WARPS * self.stages * self.stage_bytes(spec) + spec.norm_bytes
 
 
 def _most_rows(spec: GemmSpec) -> int:
@@ -50,37 +48,44 @@ def _fitting(spec: GemmSpec, arch: str) -> list[ThinChoice]:
     tile_m = 8 if _most_rows(spec) <= 8 else 16
     room = _HOPPER_SHARED_BYTES if arch == HOPPER else _OTHER_SHARED_BYTES
     every = (
-        ThinChoice(Kernel(SCHEDULE, tile_m, lines // spec.products), warps, stages)
-        for lines, warps, stages in itertools.product(_LINES, _WARPS, _STAGES)
+        ThinChoice(Kernel(SCHEDULE, tile_m, lines // spec.products), stages)
+        for lines, stages in itertools.product(_LINES, _STAGES)
     )
     return [choice for choice in every if choice.shared_bytes(spec) <= room]
 
 
 def is_valid(choice: ThinChoice, spec: GemmSpec, arch: str) -> bool:
     """Whether a choice from elsewhere, such as a tuning record, computes the spec."""
-    amounts = (choice.warps, choice.stages, choice.ahead, choice.lead)
-    return (
-        all(type(amount) is int and 0 <= amount < 1 << 20 for amount in amounts)
-        and all(isinstance(flag, bool) for flag in (choice.rolling, choice.chained))
-        and ThinChoice(choice.kernel, choice.warps, choice.stages) in _fitting(spec, arch)
-    )
+    amounts = (choice.stages, choice.ahead, choice.lead)
+    return all(type(amount) is int and 0 <= amount < 1 << 20 for amount in amounts) and ThinChoice(
+        choice.kernel, choice.stages
+    ) in _fitting(spec, arch)
+
+
+def _own_lines(spec: GemmSpec) -> float:
+    """How many lines of the weights fall to one multiprocessor."""
+    return sum(output.n.factor for output in spec.outputs) * spec.products / SM_COUNT
+
+
+def beats_wgmma(spec: GemmSpec) -> bool:
+    """Whether it is the untuned choice on Hopper."""
+    if not spec.weights[0].k_major:
+        # A tile reads short pieces of such weights, which costs bandwidth.
+        return _own_lines(spec) * spec.k.factor * spec.element_bytes <= _ENOUGH_IN_FLIGHT
+    # A block's warps meet after each tile, which many shallow tiles make too frequent.
+    return spec.k.factor >= 2 * _ROUND_DEPTH or _own_lines(spec) <= 2 * _LINES[-1]
 
 
 def ranked_choices(spec: GemmSpec, arch: str) -> list[ThinChoice]:
-    """One launch for each tile and number of warps, the most promising first."""
-    deepest = {(choice.kernel, choice.warps): choice for choice in _fitting(spec, arch)}
-    own_lines = sum(o.n.factor for o in spec.outputs) * spec.products / SM_COUNT
-    # Rows that pass through the stages are read again for each tile, so many want wider ones.
-    wanted = 16 if spec.norm or _most_rows(spec) <= 4 or own_lines <= 16 else 32
+    """The launches worth measuring, the most promising first."""
+    # One tile for each block is fastest, and wide tiles read the rows less often.
+    wanted = _LINES[_own_lines(spec) > _LINES[0]]
+    rounds = -(-spec.k.factor // _ROUND_DEPTH)
 
-    def trimmed(choice: ThinChoice) -> ThinChoice:
+    def distance(choice: ThinChoice) -> tuple[bool, int]:
         lines = choice.kernel.tile_n * spec.products
-        rounds = -(-spec.k.factor * spec.element_bytes // (choice.warps * DEPTH_BYTES))
-        enough = _ENOUGH_IN_FLIGHT // (choice.warps * lines * DEPTH_BYTES)
-        useful = min(rounds * -int(-own_lines // lines), enough)
-        return replace(choice, stages=max(min(choice.stages, useful), _STAGES[0]))
+        enough = _ENOUGH_IN_FLIGHT // (_WARPS * lines * DEPTH_BYTES)
+        useful = min(rounds * math.ceil(_own_lines(spec) / lines), enough)
+        return lines != wanted, abs(choice.stages - useful)
 
-    def distance(choice: ThinChoice) -> tuple[int, int]:
-        return abs(choice.kernel.tile_n * spec.products - wanted), abs(choice.warps - 8)
-
-    return sorted(map(trimmed, deepest.values()), key=distance)
+    return sorted(_fitting(spec, arch), key=distance)

@@ -86,6 +86,7 @@ class MatmulTuning(GemmTuning):
         return [*thin.ranked_choices(problem, arch)[:_THIN_LAUNCHES], *shortlist(problem, arch)]
 
     def stored(self, problem: GemmSpec, arch: str, text: str) -> Any:
-        if (choice := _parsed(thin.ThinChoice, text)) is None:
+        choice = _parsed(thin.ThinChoice, text)
+        if choice is None or choice.kernel.schedule != thin.SCHEDULE:
             return super().stored(problem, arch, text)
         return choice if thin.is_valid(choice, problem, arch) else None

@@ -98,7 +98,14 @@ class OperandList:
         self._numbers: dict[Operand, int] = {}
 
     def read(self, base: Node, layout: Layout) -> int:
-        operand = Operand(self._table.number(base), *operand_modes(layout, self._n))
+        return self._number(Operand(self._table.number(base), *operand_modes(layout, self._n)))
+
+    def read_part(self, vector: Node, start: int) -> int:
+        if start * DTYPES[known_dtype(vector)].bytes % 16:
+            raise Unsupported("the second half of the bias starts off 16-byte alignment")
+        return self._number(Operand(self._table.number(vector), True, (), start or None))
+
+    def _number(self, operand: Operand) -> int:
         return self._numbers.setdefault(operand, len(self._numbers))
 
     @property
@@ -143,7 +150,11 @@ def _lower_output(
     products = [node for node in cone if node in rights]
     weights, steps = [rights[node] for node in products], [s for s in cone if s not in rights]
     halves = halves_of(products[0]) if len(products) == 1 else None
+    biases = []
     if halves and set(halves.columns).issubset(cone):
+        if halves.bias in inside:
+            raise Unsupported("the bias of a product's halves must come from outside the region")
+        biases = [(halves.bias, first) for first in halves.columns.values() if halves.bias]
         weights = [_columns(weights[0], first, halves.width) for first in halves.columns.values()]
         products = list(halves.columns)
         steps = [step for step in steps if step not in (*halves.trunk, *products)]
@@ -152,7 +163,8 @@ def _lower_output(
         raise Unsupported("the two products of a gated GEMM differ in shape")
     matrices = tuple(_matrix(weight, table) for weight in weights)
     reads = OperandList(table, n)
-    epilogue = lower_epilogue(products, steps, inside, reads.read)
+    numbers = [reads.read_part(*bias) for bias in biases]
+    epilogue = lower_epilogue(products, steps, inside, reads.read, biases=numbers)
     return Output(table.number(cone[-1]), n, matrices, reads.operands), epilogue
 
 

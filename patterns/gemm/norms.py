@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ...codegen.errors import Unsupported
 from ...codegen.expr.sizes import ONE, product
-from ...codegen.gemm.spec import THIN_ROWS, GemmSpec, Norm
+from ...codegen.gemm.spec import NORM_ROWS, GemmSpec, Norm
+from ...codegen.gemm.thin import beats_wgmma
 from ..graph.elementwise import ELEMENTWISE, data_args, lower_epilogue
 from ..graph.growth import largest_region
 from ..graph.nodes import Node
@@ -22,9 +23,12 @@ def _is_free(node: Node, user: Node) -> bool:
 
 def norm_before(region: Region) -> Node | None:
     """The free norm that only elementwise steps part from the left operand of a few rows."""
+    # A collective gains more from joining the matmul, and its kernels take no norm.
+    if any(user.op.startswith("ccl.") for output in region.outputs for user in output.users):
+        return None
     matmul = next(node for node in region.core if node.op == "matmul")
     rows = product(known_shape(matmul.args[0])[:-1])
-    reached = [] if rows.symbols or rows.factor > THIN_ROWS else [matmul.args[0]]
+    reached = [] if rows.symbols or rows.factor > NORM_ROWS else [matmul.args[0]]
     for node in reached:
         if node.op in ARGUMENTS and _is_free(node, matmul):
             return node
@@ -101,6 +105,8 @@ def lower_matmuls(region: Region, table: TensorTable) -> GemmSpec:
     spec = lower_gemm(Region(region.name, core, region.outputs, copies), table)
     if spec.k != width or (spec.m != ONE and spec.a.leading != width):
         raise Unsupported("the matmul's rows are not the norm's")
+    if not beats_wgmma(spec):
+        raise Unsupported("the matmul is faster on a kernel that takes no norm")
     vectors = tuple(operand.tensor for operand in reads.operands)
     spec = replace(
         spec, norm=Norm(norm.op == LAYER_NORM, float(norm.attrs.epsilon), scaling, vectors)

@@ -119,11 +119,14 @@ def lower_epilogue(
     read: Callable[[Node, Layout], int],
     factor: Node | None = None,
     offset: Node | None = None,
+    *,
+    biases: Sequence[int] = (),
 ) -> Epilogue:
     """`steps` follow the products in order, and end in the result.
 
     `read` numbers each tensor that they take from outside, given its layout over the result.
     The first product's own operator may end in a `factor` and an `offset`, as a norm does.
+    `biases` number an operand of its own type for each product, which is added first.
     """
     lowering = _Lowering(inside, read)
     first = products[0]
@@ -138,6 +141,9 @@ def lower_epilogue(
     }
     for (op, operand), dtype in zip(ends, types[1:], strict=True):
         numbers[first] = lowering.add(op, dtype, numbers[first], lowering.argument(operand, first))
+    for node, number in zip(products, biases, strict=False):
+        bias = lowering.add("operand", known_dtype(node), value=number)
+        numbers[node] = lowering.apply("add", known_dtype(node), numbers[node], bias)
     for node in steps:
         check_step(node, products[0])
         args = [numbers[a] if a in numbers else lowering.argument(a, node) for a in data_args(node)]

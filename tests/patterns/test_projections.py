@@ -35,8 +35,8 @@ def qkv(x, g, *weights):
 
 
 def gpt2(x, g, b, w, bias):
-    rows = op.reshape(nn.layer_norm(x, g, b, axes=[-1]), (13, 72))
-    return nn.gelu(linear(rows, w) + bias)
+    rows = op.reshape(nn.layer_norm(x, g, b, axes=[-1]), (7, 72))
+    return nn.gelu(mm(rows, w) + bias)
 
 
 def chunked(product):
@@ -70,17 +70,19 @@ NORMED = {
         lambda x, g, w: chunked(linear(gemma(x, g), w)),
         [(1, 1, 2056), (2056,), (4400, 2056)], "bfloat16",
     ),
-    "layer norm": (gpt2, [(1, 13, 72), G, G, (47, 72), (47,)], "float16"),
+    "layer norm": (gpt2, [(1, 7, 72), G, G, (72, 56), (56,)], "float16"),
     "residual": (lambda x, g, w: one(x, g, w) + x, [(2, 72), G, (72, 72)], "float16"),
 }  # fmt: skip
 HALVED = {
     "chunk": (lambda x, w: chunked(linear(x, w)), [(2, "n", 72), W]),
+    "bias": (lambda x, w, b: chunked(linear(x, w) + b), [("n", 72), W, (48,)]),
     "slices": (lambda x, w: sliced(mm(x, w)), [(40, 72), (72, 48)]),
 }
 APART = {
-    "many rows": (one, [(17, 72), G, W]),
+    "many rows": (one, [(9, 72), G, W]),
     "open rows": (one, [("n", 72), G, W]),
-    "long rows": (one, [(16, 4096), (4096,), (8, 4096)]),
+    "long rows": (one, [(8, 4096), (4096,), (8, 4096)]),
+    "many shallow tiles": (one, [(2, 72), G, (9000, 72)]),
     "returned too": (returned_too, [(2, 72), G, W]),
     "added too": (lambda x, g, w: linear(y := llama(x, g), w) + y, [(2, 72), G, (72, 72)]),
     "on both sides": (lambda x, g: linear(y := llama(x, g), y), [(8, 72), G]),
@@ -89,6 +91,7 @@ APART = {
         lambda x, g, w: linear(op.reshape(llama(x, g), (1, 144)), w), [(2, 72), G, (8, 144)],
     ),
     "overlapping slices": (lambda x, w: sliced(linear(x, w), (16, 40)), [(4, 72), W]),
+    "unaligned bias": (lambda x, w, b: chunked(linear(x, w) + b), [(4, 72), (12, 72), (12,)]),
     "unaligned half": (lambda x, w: chunked(mm(x, w)), [(4, 72), (72, 12)]),
 }  # fmt: skip
 

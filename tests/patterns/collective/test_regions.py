@@ -99,6 +99,11 @@ def test_regions_and_their_values_on_one_rank(name, monkeypatch):
         np.testing.assert_array_equal(part, wanted)
 
 
+def test_a_few_rows_join_their_reduction_rather_than_their_norm():
+    mod = module(lambda x, g, w: reduced(op.nn.rms_norm(x, g, [-1]), w), X, X[1:], W)
+    assert nccl_regions(mod) == ["matmul_all_reduce"]
+
+
 def test_the_report_says_why_a_matmul_stays_apart():
     (row,) = (r for r in byoc.explain(module(leaked_partial, X, W)).regions if "nccl" in r.pattern)
     assert row.notes == ["no nccl.matmul_all_reduce: lv is needed in more than one place"]

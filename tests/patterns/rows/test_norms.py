@@ -213,7 +213,7 @@ def test_a_matmul_takes_the_add_first():
 
 
 def test_a_sum_that_a_later_matmul_reads():
-    mod = module(pre_norm_block, X, X, G, (24, 24))
+    mod = module(pre_norm_block, (40, 24), (40, 24), G, (24, 24))
     assert patterns_of(mod) == ["rms_norm", "matmul"]
     assert operators(checked_partition(mod)["main"]) == []
     assert_right_values(mod, "cpu")

@@ -2,7 +2,7 @@
 //
 // A block takes narrow tiles at their whole depth, so a small matrix still covers the card. Its
 // warps share K, each with a ring of stages of its own, and meet only to add up a tile. It takes
-// under half of a multiprocessor, so the next kernel prefetches there while this one ends.
+// under half of a multiprocessor, so the next kernel fills its rings there while this one ends.
 #pragma once
 
 #include "byoc/gemm/epilogue.cuh"
@@ -21,7 +21,7 @@ struct Cursor {
 
   BYOC_DEVICE explicit Cursor(const Params& p) : p(p), index(blockIdx.x) { locate(); }
   BYOC_DEVICE bool done() const { return index >= p.tiles; }
-  BYOC_DEVICE int depth(int warp) const { return (round * (blockDim.x / 32) + warp) * kStepDepth; }
+  BYOC_DEVICE int depth(int warp) const { return (round * kWarps + warp) * kStepDepth; }
 
   // Returns whether that was the end of a tile.
   BYOC_DEVICE bool advance(int rounds = 1) {
@@ -29,6 +29,11 @@ struct Cursor {
     round = 0, index += gridDim.x;
     locate();
     return true;
+  }
+
+  BYOC_DEVICE void rewind() {
+    round = 0, index = blockIdx.x;
+    locate();
   }
 
  private:
@@ -81,8 +86,8 @@ BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
   const uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(memory), 0);
   uint8_t* const shared = static_cast<uint8_t*>(__cvta_shared_to_generic(address));
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const int warps = blockDim.x / 32, lane = threadIdx.x % 32;
-  auto stage_of = [&](int slot, int of) { return shared + (slot * warps + of) * p.stage_bytes; };
+  const int lane = threadIdx.x % 32;
+  auto stage_of = [&](int slot, int of) { return shared + (slot * kWarps + of) * p.stage_bytes; };
   const typename Config::Rows rows(p, stage_of(p.stages, 0));
   Cursor<Config::kGroups> prefetched(p), loaded(p), current(p);
   Weights weights;
@@ -92,32 +97,41 @@ BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
     while (rounds > 0 && !prefetched.done()) {
       const int taken = min(rounds, p.rounds - prefetched.round), depth = prefetched.depth(0);
       Weights::prefetch(p, prefetched.tile, prefetched.columns, depth,
-                        min(taken * warps * kStepDepth, p.k - depth));
+                        min(taken * kWarps * kStepDepth, p.k - depth));
       prefetched.advance(taken);
       rounds -= taken;
     }
   };
-  auto load = [&](int slot) {
-    if (!loaded.done()) {
-      if (const int depth = loaded.depth(warp); depth < p.k) {
-        rows.load(stage_of(slot, warp) + Weights::kBytes, depth);
-        weights.load(p, stage_of(slot, warp), depth);
-      }
-      if (loaded.advance()) weights.turn_to(p, loaded.tile, loaded.columns);
+  auto load = [&](int slot, bool with_rows, bool with_weights) {
+    if (loaded.done()) return;
+    if (const int depth = loaded.depth(warp); depth < p.k) {
+      if (with_rows) rows.load(stage_of(slot, warp) + Weights::kBytes, depth);
+      if (with_weights) weights.load(p, stage_of(slot, warp), depth);
     }
-    commit_copies();
+    if (loaded.advance()) weights.turn_to(p, loaded.tile, loaded.columns);
   };
 
-  // Any earlier kernel may still be writing the weights, so they come no further than L2.
   int until_release = ((p.tiles - 1 - blockIdx.x) / gridDim.x + 1) * p.rounds - p.lead;
   rows.prefetch();
-  prefetch(p.ahead);
-  if (p.chained && until_release <= 0) let_next_kernel_start();
+  if (p.early) {
+#pragma unroll 1
+    for (int slot = 0; slot < p.stages; ++slot) {
+      load(slot, false, true);
+      prefetched.advance();
+    }
+    loaded.rewind();
+  } else {
+    // An earlier kernel may still be writing the weights, so they come no further than L2.
+    prefetch(p.ahead);
+  }
   wait_for_earlier_kernels(until_release <= 0);
   rows.begin();
 #pragma unroll 1
-  for (int slot = 0; slot < p.stages; ++slot) load(slot);
-  if (p.rolling) prefetch(p.stages);
+  for (int slot = 0; slot < p.stages; ++slot) {
+    load(slot, true, !p.early);
+    commit_copies();
+  }
+  if (p.early) prefetch(p.ahead);
   rows.finish();
 
   for (int slot = 0; !current.done();) {
@@ -130,12 +144,10 @@ BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
 
     float sums[kLines / 16][Config::kTileM / 8][4] = {};
     auto refill = [&] {
-      load(slot);
+      load(slot, true, true);
+      commit_copies();
       if (--until_release == 0) let_next_kernel_start();
-      if (++slot == p.stages) {
-        slot = 0;
-        if (p.rolling) prefetch(p.stages);
-      }
+      if (++slot == p.stages) slot = 0;
       current.advance();
     };
 #pragma unroll 1
@@ -162,12 +174,11 @@ BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
     float products[kProducts];
     auto add_up = [&](int row) {
 #pragma unroll
-      for (int i = 0; i < kProducts; ++i) products[i] = 0;
-#pragma unroll 1
-      for (int four = 0; four < warps; four += 4) {
+      for (int i = 0; i < kProducts; ++i) {
+        products[i] = 0;
 #pragma unroll
-        for (int i = 0; i < 4 * kProducts; ++i) {
-          products[i / 4] += sums_of(four + i % 4)[row * kPitch + i / 4 * kTileN + column];
+        for (int of = 0; of < kWarps; ++of) {
+          products[i] += sums_of(of)[row * kPitch + i * kTileN + column];
         }
       }
     };
@@ -178,7 +189,7 @@ BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
           static_cast<Out>(Reader::apply(products, values, 0));
     }
 #pragma unroll 1
-    for (int row = first_row; (row += blockDim.x / kTileN) < p.m;) {
+    for (int row = first_row; (row += kThreads / kTileN) < p.m;) {
       add_up(row);
       finish_element<Epilogue>(p, operands, tile, row, tile.column + column, products);
     }
@@ -191,7 +202,7 @@ BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
 }  // namespace byoc::thin
 
 #define BYOC_THIN_GEMM(name, Config, Epilogue)                                             \
-  extern "C" __global__ void __launch_bounds__(32 * byoc::thin::kMostWarps, 1)             \
+  extern "C" __global__ void __launch_bounds__(byoc::thin::kThreads, 2)                    \
       name(const __grid_constant__ byoc::thin::Params params,                              \
            const __grid_constant__ byoc::OperandsOf<Epilogue, Config::kGroups> operands) { \
     byoc::thin::gemm<Config, Epilogue>(params, operands.at);                               \

@@ -3,21 +3,21 @@
 
 #include "byoc/gemm/problem.h"
 #include "byoc/gemm/thin/params.h"
+#include "byoc/gemm/thin/predecessor.h"
 #include "byoc/host/function.h"
 
 namespace byoc {
 namespace {
 
 struct ThinShape {
-  int tile_n, groups, products, operands;
+  int tile_n, groups, products, operands, out_bytes;
+  bool k_major;  // the weights
 };
 
 // The choices that need no other kernel.
 struct ThinLaunch {
-  int warps, stages;
-  int stage_bytes, shared_bytes;
+  int stages, stage_bytes, shared_bytes;
   int ahead, lead;  // KiB of one block's weights; Params has their meaning
-  bool rolling, chained;
 };
 
 class ThinKernel {
@@ -40,14 +40,19 @@ class ThinKernel {
 
     thin::Params p{};
     p.m = problem.m, p.k = problem.k;
-    p.rounds = ceil_div(problem.k, thin::kStepDepth * how.warps);
+    p.rounds = ceil_div(problem.k, thin::kStepDepth * thin::kWarps);
     p.stages = how.stages, p.stage_bytes = how.stage_bytes;
-    p.rolling = how.rolling, p.chained = how.chained;
     p.a = problem.a.data, p.a_leading = problem.a.leading;
     p.norm = norm;
     for (int i = 0; i < shape_.groups; ++i) p.n[i] = problem.n[i], p.out[i] = problem.out[i];
+    Predecessor& before = Predecessor::latest();
+    const LastNode last = LastNode::of(call.stream());
+    p.early = before.is(last);
     for (int i = 0; i < shape_.groups * shape_.products; ++i) {
       p.b[i] = problem.b[i].data, p.b_leading[i] = problem.b[i].leading;
+      int64_t lines = p.n[i / shape_.products], length = p.k;
+      if (!shape_.k_major) std::swap(lines, length);
+      if (before.writes({p.b[i], 2 * ((lines - 1) * p.b_leading[i] + length)})) p.early = false;
     }
     Operands<kMaxOperands> operands;
     for (int i = 0; i < shape_.operands * shape_.groups; ++i) {
@@ -56,15 +61,20 @@ class ThinKernel {
 
     // The narrowest tiles that need no more waves than the widest.
     const int waves = ceil_div(divide(p, shape_.tile_n), device.sm_count);
-    int columns = 1;
-    while (divide(p, columns) > int64_t{waves} * device.sm_count) ++columns;
-    const int round_bytes = columns * shape_.products * how.warps * kDepthBytes;
+    const int step = shape_.k_major ? 1 : std::min(shape_.tile_n, 16);  // whole sectors
+    int columns = step;
+    while (divide(p, columns) > int64_t{waves} * device.sm_count) columns += step;
+    const int round_bytes = columns * shape_.products * thin::kWarps * kDepthBytes;
     p.ahead = ceil_div(how.ahead << 10, round_bytes);
     p.lead = ceil_div(how.lead << 10, round_bytes);
 
-    Grid grid(ceil_div(p.tiles, waves), 32 * how.warps, 1, how.shared_bytes, call.stream());
+    Grid grid(ceil_div(p.tiles, waves), thin::kThreads, 1, how.shared_bytes, call.stream());
     void* arguments[] = {&p, &operands};
     function_.launch(device, grid, problem.may_overlap, arguments);
+    before = {LastNode::of(call.stream())};
+    for (int i = 0; i < shape_.groups; ++i) {
+      before.written[i] = {p.out[i], problem.m * p.n[i] * shape_.out_bytes};
+    }
   }
 
  private:

@@ -48,10 +48,10 @@ struct NormalisedRows<Norm, InputList<Kinds...>, std::integer_sequence<int, I...
   BYOC_DEVICE NormalisedRows(const Params& p, uint8_t* memory)
       : p(p),
         sums(reinterpret_cast<float*>(memory)),
-        rows(memory + 2 * kMostWarps * sizeof(float)),
+        rows(memory + 2 * kWarps * sizeof(float)),
         padded_k((p.k + kStepDepth - 1) / kStepDepth * kStepDepth),
         pitch(padded_k * sizeof(Element) + 16),  // which puts eight rows in different banks
-        team(blockDim.x >> (32 - __clz(p.m - 1))),
+        team(kThreads >> (32 - __clz(p.m - 1))),
         own_row(threadIdx.x >> (31 - __clz(team))),
         first((threadIdx.x & (team - 1)) * kChunk) {}
 
@@ -63,6 +63,7 @@ struct NormalisedRows<Norm, InputList<Kinds...>, std::integer_sequence<int, I...
 
   BYOC_DEVICE void begin() const {
     const Element* from = static_cast<const Element*>(p.a) + own_row * p.a_leading;
+#pragma unroll 1
     for (int at = first; own_row < p.m && at < padded_k; at += team * kChunk) {
       const int bytes = at < p.k ? 16 : 0;
       copy_async(reinterpret_cast<uint8_t*>(own(at)), from + (bytes ? at : 0), bytes);
@@ -74,7 +75,7 @@ struct NormalisedRows<Norm, InputList<Kinds...>, std::integer_sequence<int, I...
   BYOC_DEVICE void finish() const {
     wait_for_all_but(p.stages);
     float mean = 0;
-    if constexpr (Norm::kCentred) mean = average(sums + kMostWarps, [](float x) { return x; });
+    if constexpr (Norm::kCentred) mean = average(sums + kWarps, [](float x) { return x; });
     const float variance = average(sums, [&](float x) { return (x - mean) * (x - mean); });
     const float scale = rsqrtf(variance + p.norm.epsilon);
     for_own_chunks([&](int at) { normalise(at, mean, scale); });
@@ -101,7 +102,8 @@ struct NormalisedRows<Norm, InputList<Kinds...>, std::integer_sequence<int, I...
   template <int Index, class T>
   BYOC_DEVICE void copy_operand() const {
     auto* to = reinterpret_cast<uint8_t*>(operand<Index, T>());
-    for (int at = threadIdx.x * 16; at < p.k * int{sizeof(T)}; at += blockDim.x * 16) {
+#pragma unroll 1
+    for (int at = threadIdx.x * 16; at < p.k * int{sizeof(T)}; at += kThreads * 16) {
       copy_async(to + at, static_cast<const uint8_t*>(p.norm.operands[Index]) + at, 16);
     }
   }

@@ -9,6 +9,7 @@
 
 namespace byoc::thin {
 
+// For `x @ w.T`.
 template <class Element, int TileN, int Products>
 struct DenseWeights {
   static constexpr int kBytes = TileN * Products * kDepthBytes;
@@ -16,7 +17,7 @@ struct DenseWeights {
   // By the whole block: `length` elements of each line.
   BYOC_DEVICE static void prefetch(const Params& p, const Tile& tile, int columns, int depth,
                                    int length) {
-    const int line = threadIdx.x % 32 * (blockDim.x / 32) + threadIdx.x / 32;
+    const int line = threadIdx.x % 32 * kWarps + threadIdx.x / 32;
     if (line >= TileN * Products || line % TileN >= columns) return;
     const int matrix = tile.group * Products + line / TileN;
     prefetch_to_l2(row(p, matrix, tile.column + line % TileN) + depth, length * sizeof(Element));
@@ -49,6 +50,59 @@ struct DenseWeights {
   }
 
   LineCopier<Element, TileN> copiers_[Products];
+};
+
+// For `x @ w`. A stage holds panels of eight lines, with one chunk for each element of K.
+template <class Element, int TileN, int Products>
+struct TransposedWeights {
+  static constexpr int kBytes = TileN * Products * kDepthBytes;
+
+  // A tile's pieces are too short for bulk prefetches.
+  BYOC_DEVICE static void prefetch(const Params&, const Tile&, int, int, int) {}
+
+  BYOC_DEVICE void turn_to(const Params& p, const Tile& tile, int columns) {
+    inside_ = panel() * kChunk < columns;
+#pragma unroll
+    for (int i = 0; i < Products; ++i) {
+      const int matrix = tile.group * Products + i;
+      from_[i] = static_cast<const Element*>(p.b[matrix]) + tile.column + panel() * kChunk;
+      leading_[i] = p.b_leading[matrix];
+    }
+  }
+
+  BYOC_DEVICE void load(const Params& p, uint8_t* stage, int depth) const {
+    if (!inside_) return;
+    const int first = threadIdx.x % 32 / kPanels;
+#pragma unroll
+    for (int i = 0; i < Products; ++i) {
+      const Element* from = from_[i] + (depth + first) * leading_[i];
+#pragma unroll
+      for (int k = 0; k < kStepDepth; k += kPass, from += kPass * leading_[i]) {
+        const int bytes = depth + first + k < p.k ? 16 : 0;
+        copy_async(stage + offset(i * kPanels + panel(), first) + k * 16, bytes ? from : from_[i],
+                   bytes);
+      }
+    }
+  }
+
+  BYOC_DEVICE static void fragment(uint32_t (&to)[4], const uint8_t* stage, int line, int chunk) {
+    const int lane = threadIdx.x % 32, k = lane / 16 * kChunk + lane % 8;
+    load_transposed_matrices(to, stage + offset(line / 8 + lane / 8 % 2, k) + chunk * kChunk * 16);
+  }
+
+ private:
+  static constexpr int kPanels = TileN / kChunk, kPass = 32 / kPanels;
+
+  BYOC_DEVICE static int panel() { return threadIdx.x % kPanels; }
+
+  // The swizzle puts the chunks that eight lanes copy into different banks.
+  BYOC_DEVICE static int offset(int panel, int k) {
+    return (panel * kStepDepth + (k ^ panel % kPanels * (8 / kPanels))) * 16;
+  }
+
+  const Element* from_[Products];
+  int64_t leading_[Products];
+  bool inside_;
 };
 
 }  // namespace byoc::thin
