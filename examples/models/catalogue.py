@@ -106,6 +106,15 @@ _TEXT = {
         _tokens(2, 32, **_TINY_TEXT),
         torch.bfloat16, UNMASKED,
     ),
+    "gpt-neox": Model(
+        "GPTNeoXForCausalLM",
+        _tokens(4, 1024, **_layers(12, 1024, 16, 4096), vocab_size=50304),
+        _tokens(2, 32, **_TINY_TEXT),
+        attention=UNMASKED,
+    ),
+    "roformer": Model(
+        "RoFormerModel", _padded(16, 256), _padded(2, 32, **_TINY_TEXT), attention="eager"
+    ),
 }  # fmt: skip
 
 _VISION = {
@@ -177,6 +186,17 @@ _VISION = {
         ),
         attention="eager",
     ),
+    "poolformer": Model(
+        "PoolFormerForImageClassification",
+        _images(32, 224, num_labels=1000),
+        _images(2, 64, hidden_sizes=[16, 32, 32, 64], depths=[1, 1, 1, 1], num_labels=10),
+        attention="eager",
+    ),
+    "beit": Model(
+        "BeitForImageClassification",
+        _images(32, 224, use_relative_position_bias=True, num_labels=1000),
+        _images(2, 32, **_TINY, image_size=32, patch_size=8, num_labels=10),
+    ),
 }  # fmt: skip
 
 _AUDIO = {
@@ -227,6 +247,11 @@ _AUDIO = {
         Variant({"input_features": (8, 500, 160)}, {"num_hidden_layers": 6}),
         Variant({"input_features": (2, 24, 160)}, _TINY),
         attention="eager",
+    ),
+    "ast": Model(
+        "ASTForAudioClassification",
+        Variant({"input_values": (8, 1024, 128)}, {"num_labels": 527}),
+        Variant({"input_values": (2, 48, 32)}, {**_TINY, "max_length": 48, "num_mel_bins": 32}),
     ),
 }  # fmt: skip
 

@@ -96,7 +96,7 @@ def test_a_convolutions_own_record_goes_before_its_gemms(records):
 
 
 def test_a_convolution_without_tma_passes_over_a_gemms_tma_kernel(records):
-    spec = only_spec(module(conv, (2, 17, 19, 8), (32, 3, 3, 8)))
+    spec = only_spec(module(conv, (2, 17, 19, 8), (1024, 3, 3, 8)))
     records.add(spec.concrete(), HOPPER, "card", [Measurement(candidates(spec.concrete())[0], 1.0)])
     (name,) = source(spec, records.lookup_for(HOPPER)).kernels
     assert name.startswith("conv_multistage")

@@ -136,8 +136,12 @@ class ExactAccumulators : public Accumulators<T> {
     cute::warpgroup_wait<0>();
     pin(cross_);
     // An infinite operand makes NaN of the cross terms, and the high parts alone are right.
+    // A low part that was rounded up must not carry the largest number over the edge.
+    constexpr float kLargest = 0x1.fffffep127f;
 #pragma unroll
-    for (int i = 0; i < T::kRegisters; ++i) values[i] += isfinite(values[i]) ? cross_[i] : 0.f;
+    for (int i = 0; i < T::kRegisters; ++i) {
+      if (isfinite(values[i])) values[i] = fmaxf(fminf(values[i] + cross_[i], kLargest), -kLargest);
+    }
   }
 
  private:
