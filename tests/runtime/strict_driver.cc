@@ -72,6 +72,11 @@ EXPORT int contexts_pushed() { return contexts.size(); }
 
 EXPORT CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 EXPORT CUresult cuGetErrorString(CUresult, const char** text) { GIVE(text, broken_rule); }
+EXPORT CUresult cuStreamGetCaptureInfo_v3(CUstream, CUstreamCaptureStatus* status, cuuint64_t*,
+                                          CUgraph*, const CUgraphNode**, const CUgraphEdgeData**,
+                                          size_t*) {
+  GIVE(status, CU_STREAM_CAPTURE_STATUS_NONE);
+}
 EXPORT CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 EXPORT CUresult cuCtxGetCurrent(CUcontext* context) { GIVE(context, current()); }
 EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) {
@@ -120,6 +125,10 @@ EXPORT CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfun
 }
 
 EXPORT CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int bytes) {
+  if (which == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
+    REQUIRE(bytes >= -1 && bytes <= 100);
+    return CUDA_SUCCESS;
+  }
   REQUIRE(which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
   REQUIRE(bytes >= 0 && bytes <= kSharedBytes);
   GIVE(&function->shared_bytes, bytes);

@@ -136,11 +136,10 @@ class ExactAccumulators : public Accumulators<T> {
     cute::warpgroup_wait<0>();
     pin(cross_);
     // An infinite operand makes NaN of the cross terms, and the high parts alone are right.
-    // A low part that was rounded up must not carry the largest number over the edge.
-    constexpr float kLargest = 0x1.fffffep127f;
+    // Towards zero, the sum cannot carry the largest number over the edge.
 #pragma unroll
     for (int i = 0; i < T::kRegisters; ++i) {
-      if (isfinite(values[i])) values[i] = fmaxf(fminf(values[i] + cross_[i], kLargest), -kLargest);
+      values[i] = __fadd_rz(values[i], isfinite(values[i]) ? cross_[i] : 0.f);
     }
   }
 

@@ -28,8 +28,8 @@ struct LastNode {
     const CUgraphNode* nodes;
     const CUgraphEdgeData* edges;
     size_t count;
-    const CUresult result = BYOC_DRIVER(cuStreamGetCaptureInfo)(stream, &status, &last.capture,
-                                                                nullptr, &nodes, &edges, &count);
+    const CUresult result = BYOC_DRIVER(cuStreamGetCaptureInfo_v3)(stream, &status, &last.capture,
+                                                                   nullptr, &nodes, &edges, &count);
     if (result == CUDA_SUCCESS && status == CU_STREAM_CAPTURE_STATUS_ACTIVE && count == 1) {
       last.node = nodes[0];
     }
