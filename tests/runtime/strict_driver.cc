@@ -125,6 +125,7 @@ EXPORT CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfun
 }
 
 EXPORT CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int bytes) {
+  if (which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) return CUDA_SUCCESS;
   if (which == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
     REQUIRE(bytes >= -1 && bytes <= 100);
     return CUDA_SUCCESS;
@@ -138,6 +139,10 @@ EXPORT CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction function,
                                              const CUlaunchConfig* config) {
   *count = kSms / cluster_of(config);
   return check_grid(config, function);
+}
+
+EXPORT CUresult cuOccupancyMaxPotentialClusterSize(int* size, CUfunction, const CUlaunchConfig*) {
+  GIVE(size, 8);
 }
 
 EXPORT CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void**,
