@@ -124,12 +124,11 @@ def _norm_struct(spec: GemmSpec, norm: Norm) -> str:
 
 def thin_kernel_code(spec: GemmSpec, kernel: Kernel, arch: str) -> DeviceCode:
     rows = "NormalisedRows<Norm>" if spec.norm else "StreamedRows<Element, kTileM>"
-    weights = "DenseWeights" if spec.weights[0].k_major else "TransposedWeights"
     config = [
         f"using Element = {DTYPES[spec.a_dtype].cuda};",
         constants("int", kTileM=kernel.tile_m, kTileN=kernel.tile_n, kGroups=len(spec.outputs)),
         f"using Rows = byoc::thin::{rows};",
-        f"using Weights = byoc::thin::{weights}<Element, kTileN, {spec.products}>;",
+        f"using Weights = byoc::thin::DenseWeights<Element, kTileN, {spec.products}>;",
     ]
     parts = ['#include "byoc/gemm/thin.cuh"\n']
     parts += [_norm_struct(spec, spec.norm)] if spec.norm else []
@@ -140,8 +139,6 @@ def thin_kernel_code(spec: GemmSpec, kernel: Kernel, arch: str) -> DeviceCode:
         groups=len(spec.outputs),
         products=spec.products,
         operands=len(spec.outputs[0].operands),
-        out_bytes=spec.out_bytes,
-        k_major=spec.weights[0].k_major,
     )
     return DeviceCode(
         name,
@@ -156,8 +153,6 @@ def _thin_arguments(spec: GemmSpec, choice: ThinChoice) -> list[str]:
         stages=choice.stages,
         stage_bytes=choice.stage_bytes(spec),
         shared_bytes=choice.shared_bytes(spec),
-        ahead=choice.ahead,
-        lead=choice.lead,
     )
     if spec.norm is None:
         return [how]

@@ -127,7 +127,6 @@ class GemmSpec(Spec):
     def suits_thin(self) -> bool:
         """Whether the kernel for a few rows takes it, at least for small values of an open M."""
         sizes = (self.k, *(output.n for output in self.outputs))
-        contiguous = sizes[:1] if self.weights[0].k_major else sizes
         strides = (matrix.leading for matrix in (self.a, *self.weights))
         return (
             self.element_bytes == 2
@@ -135,7 +134,8 @@ class GemmSpec(Spec):
             and (bool(self.m.symbols) or 0 < self.m.factor <= THIN_ROWS)
             and all(size.factor and not size.symbols for size in sizes)
             and self.a.k_major
-            and all(size.factor % 8 == 0 for size in (*contiguous, *strides))
+            and self.weights[0].k_major
+            and all(size.factor % 8 == 0 for size in (self.k, *strides))
         )
 
     @property

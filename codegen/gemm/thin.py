@@ -10,7 +10,7 @@ from .launches import SM_COUNT
 from .spec import THIN_ROWS, GemmSpec
 
 SCHEDULE = "thin"
-_LINES, _STAGES = (16, 32), range(2, 7)
+_LINES, _STAGES = (16, 32), range(2, 5)
 _WARPS, _ROUND_DEPTH = 8, 512
 # Half of a Hopper multiprocessor, which leaves the rest to the next kernel; or all of the smallest.
 _HOPPER_SHARED_BYTES, _OTHER_SHARED_BYTES = 113 << 10, 99 << 10
@@ -19,12 +19,10 @@ _ENOUGH_IN_FLIGHT = 64 << 10
 
 @dataclass(frozen=True)
 class ThinChoice:
-    """A kernel and its run-time settings; gemm/thin/launch.h says what they mean."""
+    """A kernel, and the stages in each warp's ring."""
 
     kernel: Kernel
     stages: int
-    ahead: int = 0
-    lead: int = 9999
 
     def __str__(self) -> str:
         return f"{SCHEDULE} {self.kernel.tile_m}x{self.kernel.tile_n}, {self.stages} stages"
@@ -56,24 +54,26 @@ def _fitting(spec: GemmSpec, arch: str) -> list[ThinChoice]:
 
 def is_valid(choice: ThinChoice, spec: GemmSpec, arch: str) -> bool:
     """Whether a choice from elsewhere, such as a tuning record, computes the spec."""
-    amounts = (choice.stages, choice.ahead, choice.lead)
-    return all(type(amount) is int and 0 <= amount < 1 << 20 for amount in amounts) and ThinChoice(
-        choice.kernel, choice.stages
-    ) in _fitting(spec, arch)
+    return type(choice.stages) is int and choice in _fitting(spec, arch)
+
+
+def _lines(spec: GemmSpec) -> int:
+    return sum(output.n.factor for output in spec.outputs) * spec.products
 
 
 def _own_lines(spec: GemmSpec) -> float:
     """How many lines of the weights fall to one multiprocessor."""
-    return sum(output.n.factor for output in spec.outputs) * spec.products / SM_COUNT
+    return _lines(spec) / SM_COUNT
 
 
 def beats_wgmma(spec: GemmSpec) -> bool:
     """Whether it is the untuned choice on Hopper."""
-    if not spec.weights[0].k_major:
-        # A tile reads short pieces of such weights, which costs bandwidth.
-        return _own_lines(spec) * spec.k.factor * spec.element_bytes <= _ENOUGH_IN_FLIGHT
-    # A block's warps meet after each tile, which many shallow tiles make too frequent.
-    return spec.k.factor >= 2 * _ROUND_DEPTH or _own_lines(spec) <= 2 * _LINES[-1]
+    k = spec.k.factor
+    # Few lines leave each block little in flight, for many rounds. WGMMA splits K over blocks.
+    if k > 8 * _ROUND_DEPTH and _lines(spec) < 1024:
+        return False
+    # A block's warps meet after each tile, which costs too much for many shallow tiles of 16 rows.
+    return k >= 2 * _ROUND_DEPTH or _own_lines(spec) <= 2 * _LINES[-1] or _most_rows(spec) <= 8
 
 
 def ranked_choices(spec: GemmSpec, arch: str) -> list[ThinChoice]:

@@ -16,7 +16,7 @@ from .kernels import REFERENCE, Choice, Kernel, hopper_can_run, is_valid
 from .plan import always, problems
 from .spec import GemmSpec
 
-_KERNELS, _LAUNCHES_PER_KERNEL, _THIN_LAUNCHES = 8, 4, 6
+_KERNELS, _LAUNCHES_PER_KERNEL = 8, 4
 BY_REFERENCE = always(Choice(REFERENCE, 0))
 
 
@@ -83,7 +83,7 @@ class MatmulTuning(GemmTuning):
     """Plain matmuls also have the kernel for a few rows."""
 
     def candidates(self, problem: GemmSpec, arch: str) -> list[Any]:
-        return [*thin.ranked_choices(problem, arch)[:_THIN_LAUNCHES], *shortlist(problem, arch)]
+        return [*thin.ranked_choices(problem, arch), *shortlist(problem, arch)]
 
     def stored(self, problem: GemmSpec, arch: str, text: str) -> Any:
         choice = _parsed(thin.ThinChoice, text)

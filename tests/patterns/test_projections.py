@@ -36,7 +36,7 @@ def qkv(x, g, *weights):
 
 def gpt2(x, g, b, w, bias):
     rows = op.reshape(nn.layer_norm(x, g, b, axes=[-1]), (7, 72))
-    return nn.gelu(mm(rows, w) + bias)
+    return nn.gelu(linear(rows, w) + bias)
 
 
 def chunked(product):
@@ -70,7 +70,7 @@ NORMED = {
         lambda x, g, w: chunked(linear(gemma(x, g), w)),
         [(1, 1, 2056), (2056,), (4400, 2056)], "bfloat16",
     ),
-    "layer norm": (gpt2, [(1, 7, 72), G, G, (72, 56), (56,)], "float16"),
+    "layer norm": (gpt2, [(1, 7, 72), G, G, (56, 72), (56,)], "float16"),
     "residual": (lambda x, g, w: one(x, g, w) + x, [(2, 72), G, (72, 72)], "float16"),
 }  # fmt: skip
 HALVED = {
@@ -82,7 +82,8 @@ APART = {
     "many rows": (one, [(9, 72), G, W]),
     "open rows": (one, [("n", 72), G, W]),
     "long rows": (one, [(8, 4096), (4096,), (8, 4096)]),
-    "many shallow tiles": (one, [(2, 72), G, (9000, 72)]),
+    "few deep tiles": (one, [(1, 8192), (8192,), (8, 8192)]),
+    "x @ w": (lambda x, g, w: mm(llama(x, g), w), [(2, 72), G, (72, 48)]),
     "returned too": (returned_too, [(2, 72), G, W]),
     "added too": (lambda x, g, w: linear(y := llama(x, g), w) + y, [(2, 72), G, (72, 72)]),
     "on both sides": (lambda x, g: linear(y := llama(x, g), y), [(8, 72), G]),

@@ -72,11 +72,6 @@ EXPORT int contexts_pushed() { return contexts.size(); }
 
 EXPORT CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 EXPORT CUresult cuGetErrorString(CUresult, const char** text) { GIVE(text, broken_rule); }
-EXPORT CUresult cuStreamGetCaptureInfo_v3(CUstream, CUstreamCaptureStatus* status, cuuint64_t*,
-                                          CUgraph*, const CUgraphNode**, const CUgraphEdgeData**,
-                                          size_t*) {
-  GIVE(status, CU_STREAM_CAPTURE_STATUS_NONE);
-}
 EXPORT CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 EXPORT CUresult cuCtxGetCurrent(CUcontext* context) { GIVE(context, current()); }
 EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) {

@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 import pytest
-import tvm_ffi
 
-import byoc
 from byoc.codegen.family import choice_to_json
 from byoc.codegen.gemm import thin
 from byoc.codegen.gemm.plan import plan
@@ -13,14 +11,13 @@ from byoc.codegen.gemm.tuning import MatmulTuning
 from byoc.codegen.gpu import HOPPER, local_gpu
 from byoc.codegen.tuning import tuner
 from tests.support.cases import linear, mm, nn
-from tests.support.graphs import let, module, only_spec
+from tests.support.graphs import module, only_spec
 
 # A body, its shapes, a dtype and M.
 FORMS = {
     "residual": (lambda a, w, b, r: nn.gelu(linear(a, w) + b) + r, "mk nk n mn", "float16", 13),
     "gated": (lambda a, w, u: nn.silu(linear(a, w)) * linear(a, u), "mk nk nk", "bfloat16", 3),
     "shared_input": (lambda a, *ws: tuple(linear(a, w) for w in ws), "mk nk sk sk", "float16", 1),
-    "transposed": (lambda a, w, u: nn.silu(mm(a, w)) * mm(a, u), "mk kw kw", "float16", 9),
 }
 
 
@@ -37,9 +34,10 @@ def limits_of_thin(spec, **options):
         (linear, (17, 64), (40, 64), []),
         (linear, (4, 60), (40, 60), []),
         (linear, (4, 64), ("n", 64), []),
-        (linear, (4, 64), (40000, 64), []),
-        (mm, (4, 64), (64, 40), [None]),
-        (mm, (4, 64), (64, 44), []),
+        (linear, (4, 64), (40000, 64), [None]),
+        (linear, (16, 64), (40000, 64), []),
+        (linear, (1, 16384), (256, 16384), []),
+        (mm, (4, 64), (64, 40), []),
     ],
 )
 def test_it_is_chosen_for_a_few_aligned_rows(body, a, w, limits):
@@ -51,7 +49,7 @@ def test_a_record_is_taken_only_where_it_is_right():
     for choice in tuning.candidates(problem, HOPPER):
         assert tuning.stored(problem, HOPPER, choice_to_json(choice)) == choice
     first = tuning.candidates(problem, HOPPER)[0]
-    for wrong in ({"stages": 7}, {"stages": 1}, {"kernel": replace(first.kernel, tile_m=8)}):
+    for wrong in ({"stages": 5}, {"stages": 1}, {"kernel": replace(first.kernel, tile_m=8)}):
         assert tuning.stored(problem, HOPPER, choice_to_json(replace(first, **wrong))) is None
     # A convolution of the same sizes reads the same record.
     assert limits_of_thin(problem, tuned=lambda _: first) == []
@@ -62,36 +60,10 @@ def test_a_record_is_taken_only_where_it_is_right():
 def test_every_launch_agrees_with_the_reference(form):
     body, shapes, dtype, m = FORMS[form]
     arch = HOPPER if local_gpu().runs(HOPPER) and form != "gated" else "sm_80"
-    size = {"m": m, "n": 9001, "w": 9000, "s": 7, "k": 2120}
+    size = {"m": m, "n": 9001, "s": 7, "k": 2120}
     sized = [tuple(map(size.get, letters)) for letters in shapes.split()]
     problem = only_spec(module(body, *sized, dtype=dtype)).concrete()
     choices = thin.ranked_choices(problem, arch)
     results = [r for _, batch in tuner.measure({problem: choices}, arch, rounds=1) for r in batch]
     assert [f"{r.choice}: {r.failure}" for r in results if r.failure] == []
     assert len(results) == len(choices)
-
-
-@pytest.mark.gpu
-def test_a_graph_waits_for_weights_that_the_kernel_in_front_writes():
-    torch = pytest.importorskip("torch")
-    deep, shallow = (16, 16384), (16, 64)
-    mod = module(lambda a, w, x: linear(x, let(linear(a, w))), deep, (64, deep[1]), shallow)
-    library = byoc.compile(mod)
-    first, second = (library[f"fused_cutlass_matmul_{number}"] for number in range(2))
-    a, w, x = (torch.zeros(s, device="cuda").half() for s in (deep, (64, deep[1]), shallow))
-    written, outs = torch.empty_like(x), torch.empty(2, 16, 16, device="cuda").half()
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with (
-        torch.cuda.graph(graph, stream=stream),
-        tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), stream.cuda_stream),
-    ):
-        # The weights are the first argument. Only the last launch may read them early.
-        first(w, a, written)
-        second(written, x, outs[0])
-        second(x, written, outs[1])
-    for _ in range(3):
-        for tensor in (a, w, x):
-            tensor.random_(-1, 2)
-        graph.replay()
-        wanted = (x.double() @ (a.double() @ w.double().T).T).half()
-        assert torch.equal(outs[0], wanted) and torch.equal(outs[1], wanted.T)

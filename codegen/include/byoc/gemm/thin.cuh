@@ -2,7 +2,7 @@
 //
 // A block takes narrow tiles at their whole depth, so a small matrix still covers the card. Its
 // warps share K, each with a ring of stages of its own, and meet only to add up a tile. It takes
-// under half of a multiprocessor, so the next kernel fills its rings there while this one ends.
+// under half of a multiprocessor, so the next kernel is resident there while this one ends.
 #pragma once
 
 #include "byoc/gemm/epilogue.cuh"
@@ -29,11 +29,6 @@ struct Cursor {
     round = 0, index += gridDim.x;
     locate();
     return true;
-  }
-
-  BYOC_DEVICE void rewind() {
-    round = 0, index = blockIdx.x;
-    locate();
   }
 
  private:
@@ -89,49 +84,37 @@ BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
   const int lane = threadIdx.x % 32;
   auto stage_of = [&](int slot, int of) { return shared + (slot * kWarps + of) * p.stage_bytes; };
   const typename Config::Rows rows(p, stage_of(p.stages, 0));
-  Cursor<Config::kGroups> prefetched(p), loaded(p), current(p);
+  Cursor<Config::kGroups> loaded(p), current(p);
   Weights weights;
   weights.turn_to(p, loaded.tile, loaded.columns);
 
-  auto prefetch = [&](int rounds) {
-    while (rounds > 0 && !prefetched.done()) {
-      const int taken = min(rounds, p.rounds - prefetched.round), depth = prefetched.depth(0);
-      Weights::prefetch(p, prefetched.tile, prefetched.columns, depth,
-                        min(taken * kWarps * kStepDepth, p.k - depth));
-      prefetched.advance(taken);
-      rounds -= taken;
-    }
-  };
-  auto load = [&](int slot, bool with_rows, bool with_weights) {
+  auto load = [&](int slot) {
     if (loaded.done()) return;
     if (const int depth = loaded.depth(warp); depth < p.k) {
-      if (with_rows) rows.load(stage_of(slot, warp) + Weights::kBytes, depth);
-      if (with_weights) weights.load(p, stage_of(slot, warp), depth);
+      rows.load(stage_of(slot, warp) + Weights::kBytes, depth);
+      weights.load(p, stage_of(slot, warp), depth);
     }
     if (loaded.advance()) weights.turn_to(p, loaded.tile, loaded.columns);
   };
 
   int until_release = ((p.tiles - 1 - blockIdx.x) / gridDim.x + 1) * p.rounds - p.lead;
   rows.prefetch();
-  if (p.early) {
-#pragma unroll 1
-    for (int slot = 0; slot < p.stages; ++slot) {
-      load(slot, false, true);
-      prefetched.advance();
-    }
-    loaded.rewind();
-  } else {
-    // An earlier kernel may still be writing the weights, so they come no further than L2.
-    prefetch(p.ahead);
+  // An earlier kernel may still be writing the weights, so they come no further than L2.
+  Cursor<Config::kGroups> prefetched(p);
+  for (int rounds = p.ahead; rounds > 0 && !prefetched.done();) {
+    const int taken = min(rounds, p.rounds - prefetched.round), depth = prefetched.depth(0);
+    Weights::prefetch(p, prefetched.tile, prefetched.columns, depth,
+                      min(taken * kWarps * kStepDepth, p.k - depth));
+    prefetched.advance(taken);
+    rounds -= taken;
   }
   wait_for_earlier_kernels(until_release <= 0);
   rows.begin();
 #pragma unroll 1
   for (int slot = 0; slot < p.stages; ++slot) {
-    load(slot, true, !p.early);
+    load(slot);
     commit_copies();
   }
-  if (p.early) prefetch(p.ahead);
   rows.finish();
 
   for (int slot = 0; !current.done();) {
@@ -144,7 +127,7 @@ BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
 
     float sums[kLines / 16][Config::kTileM / 8][4] = {};
     auto refill = [&] {
-      load(slot, true, true);
+      load(slot);
       commit_copies();
       if (--until_release == 0) let_next_kernel_start();
       if (++slot == p.stages) slot = 0;

@@ -3,21 +3,18 @@
 
 #include "byoc/gemm/problem.h"
 #include "byoc/gemm/thin/params.h"
-#include "byoc/gemm/thin/predecessor.h"
 #include "byoc/host/function.h"
 
 namespace byoc {
 namespace {
 
 struct ThinShape {
-  int tile_n, groups, products, operands, out_bytes;
-  bool k_major;  // the weights
+  int tile_n, groups, products, operands;
 };
 
 // The choices that need no other kernel.
 struct ThinLaunch {
   int stages, stage_bytes, shared_bytes;
-  int ahead, lead;  // KiB of one block's weights; Params has their meaning
 };
 
 class ThinKernel {
@@ -45,14 +42,8 @@ class ThinKernel {
     p.a = problem.a.data, p.a_leading = problem.a.leading;
     p.norm = norm;
     for (int i = 0; i < shape_.groups; ++i) p.n[i] = problem.n[i], p.out[i] = problem.out[i];
-    Predecessor& before = Predecessor::latest();
-    const LastNode last = LastNode::of(call.stream());
-    p.early = before.is(last);
     for (int i = 0; i < shape_.groups * shape_.products; ++i) {
       p.b[i] = problem.b[i].data, p.b_leading[i] = problem.b[i].leading;
-      int64_t lines = p.n[i / shape_.products], length = p.k;
-      if (!shape_.k_major) std::swap(lines, length);
-      if (before.writes({p.b[i], 2 * ((lines - 1) * p.b_leading[i] + length)})) p.early = false;
     }
     Operands<kMaxOperands> operands;
     for (int i = 0; i < shape_.operands * shape_.groups; ++i) {
@@ -61,23 +52,21 @@ class ThinKernel {
 
     // The narrowest tiles that need no more waves than the widest.
     const int waves = ceil_div(divide(p, shape_.tile_n), device.sm_count);
-    const int step = shape_.k_major ? 1 : std::min(shape_.tile_n, 16);  // whole sectors
-    int columns = step;
-    while (divide(p, columns) > int64_t{waves} * device.sm_count) columns += step;
+    int columns = 1;
+    while (divide(p, columns) > int64_t{waves} * device.sm_count) ++columns;
     const int round_bytes = columns * shape_.products * thin::kWarps * kDepthBytes;
-    p.ahead = ceil_div(how.ahead << 10, round_bytes);
-    p.lead = ceil_div(how.lead << 10, round_bytes);
+    p.ahead = ceil_div(kAheadBytes, round_bytes);
+    p.lead = ceil_div(kLeadBytes, round_bytes);
 
     Grid grid(ceil_div(p.tiles, waves), thin::kThreads, 1, how.shared_bytes, call.stream());
     void* arguments[] = {&p, &operands};
     function_.launch(device, grid, problem.may_overlap, arguments);
-    before = {LastNode::of(call.stream())};
-    for (int i = 0; i < shape_.groups; ++i) {
-      before.written[i] = {p.out[i], problem.m * p.n[i] * shape_.out_bytes};
-    }
   }
 
  private:
+  // Of one block's weights; Params has their meaning. More of either was slower on an H200.
+  static constexpr int kAheadBytes = 16 << 10, kLeadBytes = 32 << 10;
+
   // Cuts the outputs into tiles of that width, and counts them.
   int divide(thin::Params& p, int columns) const {
     p.columns = columns, p.tiles = 0;

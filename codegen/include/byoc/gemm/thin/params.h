@@ -7,7 +7,7 @@ namespace byoc::thin {
 
 constexpr int kStepDepth = 64;  // of K, that one warp takes at a time
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
-constexpr int kMostStages = 6;
+constexpr int kMostStages = 4;
 constexpr int kMaxNormOperands = 4;
 
 // The norm in front of the product. Its operands are vectors along K.
@@ -23,9 +23,8 @@ struct Params {
   int columns;                  // of a tile; fewer than fit, if that spreads the work more evenly
   int first_tile[kMaxWeights];  // of each output
   int tiles, stages, stage_bytes;
-  int ahead;   // rounds that are prefetched into L2
-  int lead;    // the next kernel may start when so many rounds are left
-  bool early;  // the weights may be read before the wait for earlier kernels
+  int ahead;  // rounds that are prefetched into L2
+  int lead;   // the next kernel may start when so many rounds are left
   const void *a, *b[kMaxWeights];
   int64_t a_leading, b_leading[kMaxWeights];
   void* out[kMaxWeights];

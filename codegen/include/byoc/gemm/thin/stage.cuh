@@ -20,13 +20,6 @@ BYOC_DEVICE void load_matrices(uint32_t (&to)[4], const uint8_t* row) {
                : "memory");
 }
 
-BYOC_DEVICE void load_transposed_matrices(uint32_t (&to)[4], const uint8_t* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(cute::cast_smem_ptr_to_uint(row))
-               : "memory");
-}
-
 // A lane's part in copying the first `lines` rows of a matrix, one step at a time.
 template <class Element, int MostLines>
 class LineCopier {
