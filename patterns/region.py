@@ -1,7 +1,7 @@
 """A set of bindings that one call replaces, and what turning one into a spec needs."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -34,6 +34,7 @@ class Region:
     spec: Spec | None = None
     lowering: Lowering | None = None  # what gave the spec
     place: int | None = None
+    held: Container[Node] = ()  # constants that its spec has compiled in, as it has the scalars
 
     @property
     def backend(self) -> str:
@@ -59,7 +60,8 @@ class Region:
         for node in nodes:
             for arg in node.leaves():
                 kept = arg.op == "constant" and (
-                    bind_constants or (bind_scalars and arg.scalar() is not None)
+                    bind_constants
+                    or (bind_scalars and (arg.scalar() is not None or arg in self.held))
                 )
                 if not (arg in inside or arg.op == "literal" or kept):
                     found[arg] = None
@@ -158,6 +160,15 @@ class TensorTable:
         """The number of a tensor of any dtype."""
         if node not in self._numbers:
             self.stand_in(node, node)
+        return self._numbers[node]
+
+    def is_argument(self, node: Node) -> bool:
+        return node in self._arguments
+
+    def computed(self, node: Node) -> int:
+        """Give a number to a value that the kernel computes, and reads as if it were a tensor."""
+        self._numbers[node] = len(self.tensors)
+        self.tensors.append(Tensor(known_dtype(node), known_shape(node), None))
         return self._numbers[node]
 
     def stand_in(self, node: Node, tensor: Node) -> int:

@@ -1,6 +1,7 @@
 """Why heavy work stays with TVM though no entry turned it down."""
 
 from ..codegen.errors import Cause
+from ..codegen.gemm.packed.spec import PackedSpec
 from ..codegen.gemm.spec import GemmSpec
 from ..codegen.spec import Spec
 from ..patterns.conv.reading import CONVOLUTIONS
@@ -8,6 +9,7 @@ from ..patterns.graph.nodes import Node
 from ..patterns.match import Rejection
 from ..patterns.region import Region
 
+_PRODUCTS = (GemmSpec, PackedSpec)
 _REASONS = {
     "einsum": "no kernel computes an einsum; write it as a matmul",
     **dict.fromkeys(
@@ -37,7 +39,7 @@ def loss(node: Node) -> Rejection | None:
         kernel = node.args[0].value.name_hint
         reason = f"{kernel} is a kernel already, and regions take operators"
         return Rejection(reason, Cause.GIVEN_KERNEL)
-    if node.op == "split" and not node.copied and isinstance(_spec(node.args[0]), GemmSpec):
+    if node.op == "split" and not node.copied and isinstance(_spec(node.args[0]), _PRODUCTS):
         reason = "no epilogue goes on behind a split; use one matmul for each part"
     else:
         reason = _REASONS.get(node.op, "")

@@ -8,6 +8,7 @@ from ..codegen.errors import Cause
 from ..codegen.pointwise.spec import PointwiseSpec
 from ..patterns.attention.joining import with_prologue
 from ..patterns.entry import PatternRegistryEntry
+from ..patterns.gemm.entries import PACKED
 from ..patterns.graph.nodes import Graph, Node
 from ..patterns.match import Match, Rejection
 from ..patterns.region import Region, is_stored
@@ -87,9 +88,9 @@ class _Chooser:
         return None
 
     def _take(self, entry: PatternRegistryEntry, match: Match, region: Region) -> None:
-        if match.root.communicates:
-            refused = self.selection.rejections.get(match.root, [])
-            region.notes += [f"no {name}: {why.reason}" for name, why in refused]
+        refused = self.selection.rejections.get(match.root, [])
+        lost = (pair for pair in refused if match.root.communicates or pair[0] == PACKED)
+        region.notes += [f"no {name}: {why.reason}" for name, why in lost]
         if entry.attrs_getter:
             self.selection.attrs[region] = dict(entry.attrs_getter(match.annotated_expr))
         _commit(region, self.selection)

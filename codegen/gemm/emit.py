@@ -51,7 +51,7 @@ def _multistage_config(spec: GemmSpec, kernel: Kernel) -> list[str]:
     ]
 
 
-def _epilogue_struct(spec: GemmSpec) -> str:
+def epilogue_struct(spec: GemmSpec) -> str:
     kinds = spec.operand_kinds(spec.outputs[0])
     ragged = any(output.n.factor * spec.out_bytes % 16 for output in spec.outputs)
     lines = [
@@ -83,7 +83,7 @@ def kernel_code(
             preamble = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" + preamble
     elif loop == "multistage":
         config += _multistage_config(spec, kernel)
-    body = "\n".join([preamble, struct("Config", config), _epilogue_struct(spec)])
+    body = "\n".join([preamble, struct("Config", config), epilogue_struct(spec)])
     tile = f"{kernel.schedule}_{kernel.tile_m}x{kernel.tile_n}"
     name = f"{policies.name}_{tile}_{cache.digest(body)[:12]}"
     shape = fields(
@@ -132,7 +132,7 @@ def thin_kernel_code(spec: GemmSpec, kernel: Kernel, arch: str) -> DeviceCode:
     ]
     parts = ['#include "byoc/gemm/thin.cuh"\n']
     parts += [_norm_struct(spec, spec.norm)] if spec.norm else []
-    body = "\n".join([*parts, struct("Config", config), _epilogue_struct(spec)])
+    body = "\n".join([*parts, struct("Config", config), epilogue_struct(spec)])
     name = f"gemm_thin_{kernel.tile_m}x{kernel.tile_n}_{cache.digest(body)[:12]}"
     shape = fields(
         tile_n=kernel.tile_n,

@@ -8,6 +8,7 @@ from typing import Any
 from tvm.relax.dpl import CallPattern, ExternFuncPattern, is_op, wildcard
 
 from ...codegen.errors import Cause, Unsupported
+from ...codegen.gemm.packed.spec import PackedSpec
 from ...codegen.gemm.spec import GemmSpec
 from ..entry import PatternRegistryEntry
 from ..graph.elementwise import ELEMENTWISE
@@ -85,6 +86,8 @@ def _gemm_regions(match: Match, product: Node) -> Iterator[Region]:
     """What the partition's other entries offer at a matmul, the best first."""
     for entry in match.entries:
         region = match.ask(entry, product)
+        if isinstance(region, Region) and isinstance(region.spec, PackedSpec):
+            return  # a dense kernel would need its weights expanded
         if isinstance(region, Region) and isinstance(region.spec, GemmSpec):
             yield region
 

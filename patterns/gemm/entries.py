@@ -11,18 +11,22 @@ from tvm.relax.dpl import is_op, wildcard
 from ...codegen.errors import Cause, Unsupported
 from ...codegen.expr.sizes import ONE, Size
 from ...codegen.gemm.spec import MAX_WEIGHTS
+from ...codegen.spec import Spec
 from ..entry import PatternRegistryEntry
 from ..graph.growth import largest_region, usable_chains
 from ..graph.nodes import Graph, Node
 from ..graph.views import free_chains
 from ..match import Match
 from ..offers import first_that_fits
-from ..region import Region, in_order, known_shape
+from ..region import Lowering, Region, TensorTable, in_order, known_shape
 from .halves import halves_of
 from .lowering import side_of
 from .norms import lower_matmuls, norm_before, with_norm
+from .packed import expression_of, lower_packed, with_expressions
 
 _SIBLINGS_TRIED = 6
+PACKED = "cutlass.matmul_packed"
+_Offers = Callable[[Match], Iterator[Region]]
 
 
 def _operand_views(matmul: Node) -> list[Node]:
@@ -133,18 +137,44 @@ def _with_norms(match: Match, regions: Iterator[Region]) -> Iterator[Region]:
         yield region
 
 
-def _entry(
-    name: str, offers: Callable[[Match], Iterator[Region]], otherwise: str = ""
-) -> PatternRegistryEntry:
+def _packed(match: Match) -> Iterator[Region]:
+    """The other entries' regions, with the operators that make their weights."""
+    if not expression_of(match.root):
+        return
+    _require_plain_entry_takes(match, [match.root])
+    for offers in (_gated, _shared_input, _alone):
+        for region in offers(match):
+            expressions = [expression_of(node) for node in region.core if node.op == "matmul"]
+            if all(expressions):
+                yield with_expressions(region, itertools.chain(*expressions))
+
+
+def _lower_by_name(region: Region, table: TensorTable) -> Spec:
+    """As the family's winner, the packed entry is also asked about the regions of users' names."""
+    if region.name != PACKED:
+        return lower_matmuls(region, table)
+    return lower_packed(region, table)
+
+
+def _entry(name: str, offers: _Offers, otherwise: str, lower: Lowering) -> PatternRegistryEntry:
     arg_patterns = {"lhs": wildcard(), "rhs": wildcard()}
     pattern = is_op("relax.matmul")(*arg_patterns.values())
-    check = first_that_fits(lambda m: _with_norms(m, offers(m)), lower_matmuls, otherwise)
-    return PatternRegistryEntry(name, pattern, arg_patterns, check, lower=lower_matmuls)
+    check = first_that_fits(offers, lower, otherwise)
+    return PatternRegistryEntry(name, pattern, arg_patterns, check, lower=lower)
 
 
-_PLAIN = _entry("cutlass.matmul", _alone)
+def _dense_entry(name: str, offers: _Offers, otherwise: str = "") -> PatternRegistryEntry:
+    return _entry(name, lambda match: _with_norms(match, offers(match)), otherwise, lower_matmuls)
+
+
+_PLAIN = _dense_entry("cutlass.matmul", _alone)
 ENTRIES = (
     _PLAIN,
-    _entry("cutlass.matmul_shared_input", _shared_input, "no other matmul can share its input"),
-    _entry("cutlass.matmul_gated", _gated, "no other matmul of its input meets it in one result"),
+    _dense_entry(
+        "cutlass.matmul_shared_input", _shared_input, "no other matmul can share its input"
+    ),
+    _dense_entry(
+        "cutlass.matmul_gated", _gated, "no other matmul of its input meets it in one result"
+    ),
+    _entry(PACKED, _packed, "its weight is not packed", _lower_by_name),
 )

@@ -58,7 +58,7 @@ def _loops(program: ProgramBuilder, axes: list[Axis]) -> Loops:
     return loops
 
 
-def _merged(steps: Epilogue, accesses: list[Access]) -> tuple[Epilogue, tuple[Access, ...]]:
+def merged(steps: Epilogue, accesses: list[Access]) -> tuple[Epilogue, tuple[Access, ...]]:
     """Equal accesses are one, and so are the steps that follow from them."""
     builder, numbers = EpilogueBuilder(), list[int]()
     used: dict[Access, int] = {}
@@ -91,7 +91,7 @@ def _finished(program: ProgramBuilder, result: Node, outputs: list[Node]) -> Pro
     loops.coalesce(loops.row)
     loops.renumber()
     steps = program.finish(*results_of(tuple(program.steps)))
-    steps, accesses = _merged(with_fast_forms(steps), loops.accesses)
+    steps, accesses = merged(with_fast_forms(steps), loops.accesses)
     return Program(tuple(loops.kept), tuple(loops.row), steps, accesses, tuple(program.messages))
 
 

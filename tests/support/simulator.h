@@ -95,6 +95,23 @@ inline __half2 __floats2half2_rn(float x, float y) { return {x, y}; }
 inline __nv_bfloat162 __floats2bfloat162_rn(float x, float y) { return {x, y}; }
 inline float2 __half22float2(__half2 pair) { return {pair.x, pair.y}; }
 inline float2 __bfloat1622float2(__nv_bfloat162 pair) { return {pair.x, pair.y}; }
+#define OF_TWO(name, sign)                             \
+  template <class T>                                   \
+  TwoOf<T> name(TwoOf<T> a, TwoOf<T> b) {              \
+    return {float(a.x) sign b.x, float(a.y) sign b.y}; \
+  }
+OF_TWO(__hadd2_rn, +) OF_TWO(__hsub2_rn, -) OF_TWO(__hmul2_rn, *)
+template <class T>
+TwoOf<T> __hfma2(TwoOf<T> a, TwoOf<T> b, TwoOf<T> c) {
+  return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y)};
+}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i)
+    word |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return word;
+}
 
 namespace simulator {
 
@@ -187,6 +204,26 @@ template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, simulator::current ^ distance);
 }
+
+namespace simulator {
+
+// As sm80/half_mma.cuh describes it.
+template <class Element>
+void half_mma(float* sum, const uint32_t* top, const uint32_t* bottom, const uint32_t* b) {
+  static float given[kMostThreads][3][4];
+  const int me = current, warp = me / 32 * 32;
+  const uint32_t* parts[] = {top, bottom, b};
+  for (int i = 0; i < 12; ++i)
+    given[me][i / 4][i % 4] = reinterpret_cast<const Element*>(parts[i / 4])[i % 4];
+  __syncwarp();
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k)
+      sum[i] += given[me / 4 * 4 + k / 4][i / 2][k % 4] *
+                given[warp + (me % 4 * 2 + i % 2) * 4 + k / 4][2][k % 4];
+  __syncwarp();
+}
+
+}  // namespace simulator
 
 inline void __assertfail(const char* message, const char*, unsigned, const char*, size_t) {
   simulator::failure = std::string("IndexError: ") + message;

@@ -1,4 +1,4 @@
-"""Runs the CUDA source of plain kernels on the CPU: those without tensor cores or PTX of their own.
+"""Runs the CUDA source of plain kernels on the CPU: those whose PTX has a stand-in here.
 
 Within `simulating(SomeSpec)`, a `cpu` build runs each such region's entry point and kernels, as
 g++ compiles them, in place of NumPy. A misaligned or stray access ends the process.
@@ -32,6 +32,10 @@ STAND_INS = {
     r'asm\("ex2\.approx.*': "x = exp2f(x);",
     r'asm\("rcp\.approx.*': "y = 1 / y;",
     r'asm volatile\("prefetch.*': "",
+    r'asm\("lop3.*0x6a.*': "pair = pair & Keep ^ Flip;",
+    r'asm volatile\("mma.sync.aligned.m16n8k16(.*\\\n)+.*': (
+        "simulator::half_mma<Element>(sum, top, bottom, b)"
+    ),
     r'extern "C" __device__ void __assertfail[^;]*;': "",
     r'extern "C"': "",
     r"extern __shared__ (?:__align__\(\d+\) )?([\w: ]+) (\w+)\[\];": (

@@ -1,0 +1,1 @@
+"""Matmuls whose weights are expressions of packed tensors."""

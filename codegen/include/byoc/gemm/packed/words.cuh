@@ -1,0 +1,58 @@
+// What a generated decoder is made of. A word holds packed codes, or a pair of 16-bit floats.
+#pragma once
+
+#include "byoc/common/checked.cuh"
+#include "byoc/common/vector.cuh"
+
+namespace byoc::packed {
+
+template <int Count>
+struct Words {
+  uint32_t at[Count];
+};
+
+// A part of a word is zero-extended by the load itself, so that nothing waits for it here.
+template <int Count, class T>
+BYOC_DEVICE void load_words(uint32_t* to, const T* from) {
+  const auto word = *reinterpret_cast<const typename Vector<T, Count>::Word*>(from);
+  if constexpr (sizeof(word) <= 4) {
+    *to = word;
+  } else {
+    const auto words = bit_cast<Words<sizeof(word) / 4>>(word);
+#pragma unroll
+    for (int i = 0; i < sizeof(word) / 4; ++i) to[i] = words.at[i];
+  }
+}
+
+template <class T>
+BYOC_DEVICE T lowest(uint32_t word) {
+  return bit_cast<T>(static_cast<typename Vector<T, 1>::Word>(word));
+}
+
+// A byte of each word, as the low byte of each half; then `& Keep ^ Flip` as one instruction.
+template <uint32_t Selector, uint32_t Keep, uint32_t Flip>
+BYOC_DEVICE uint32_t fields(uint32_t first, uint32_t second) {
+  uint32_t pair = __byte_perm(first, second, Selector);
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(pair) : "n"(Keep), "n"(Flip));
+  return pair;
+}
+
+template <class T>
+BYOC_DEVICE uint32_t pair_of(float low, float high) {
+  return bit_cast<uint32_t>(make_pair<T>(low, high));
+}
+
+// Each rounds, and none fuses with the next.
+#define BYOC_OF_PAIRS(name, intrinsic)                                               \
+  template <class T, class... Pairs>                                                 \
+  BYOC_DEVICE uint32_t name(Pairs... pairs) {                                        \
+    using Two = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>; \
+    return bit_cast<uint32_t>(intrinsic(bit_cast<Two>(pairs)...));                   \
+  }
+BYOC_OF_PAIRS(add_pairs, __hadd2_rn)
+BYOC_OF_PAIRS(subtract_pairs, __hsub2_rn)
+BYOC_OF_PAIRS(multiply_pairs, __hmul2_rn)
+BYOC_OF_PAIRS(multiply_add_pairs, __hfma2)
+#undef BYOC_OF_PAIRS
+
+}  // namespace byoc::packed
