@@ -1,7 +1,8 @@
 """How an operator without a converter is spelled in others.
 
 PyTorch's table has most. It lacks the fused layers that `nn.MultiheadAttention` and
-`nn.TransformerEncoderLayer` call in eval mode, and has a slow spelling of `nn.Fold`.
+`nn.TransformerEncoderLayer` call in eval mode, and the products with packed weights. It has a slow
+spelling of `nn.Fold`.
 """
 
 from collections.abc import Callable
@@ -85,8 +86,25 @@ def _fold(x: Any, size: Any, taps: Any, gaps: Any, padding: Any, strides: Any) -
     return _overlaid(lines, *rows).transpose(-1, -2).to(x.dtype)
 
 
+def _int8_product(x: Any, codes: Any, scales: Any) -> Any:
+    """The sums need not fit in 16 bits before they are scaled."""
+    return (aten.mm.dtype(x, codes.to(x.dtype).T, torch.float32) * scales).to(x.dtype)
+
+
+def _int4_product(x: Any, words: Any, group: int, factors: Any) -> Any:
+    """A word has what one lane gives to two tensor-core instructions, as CUDA's packing lays it."""
+    tiles, outer, _, inner = words.shape
+    nibbles = words[..., None] >> torch.arange(0, 32, 4, dtype=words.dtype, device=x.device) & 15
+    codes = nibbles.reshape(tiles, outer, 8, 4, inner, 2, 4).permute(0, 2, 1, 4, 6, 3, 5)
+    scales, zeros = factors.transpose(0, 1).float().split(1, -1)
+    steps = codes.reshape(8 * tiles, -1, group).float() - 8
+    return aten.linear(x, (steps * scales + zeros).to(x.dtype).flatten(1))
+
+
 _OURS: dict[Any, Callable[..., Any]] = {
     aten.col2im.default: _fold,
+    aten._weight_int4pack_mm.default: _int4_product,
+    aten._weight_int8pack_mm.default: _int8_product,
     aten._native_multi_head_attention.default: _attention,
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

@@ -9,7 +9,7 @@ from tvm.relax import op
 
 from ....codegen.errors import Unsupported
 from ...building import data_of, dtype_of, is_one, shape_of
-from ...sizes import ceil_div, count
+from ...sizes import ceil_div, count, is_static
 from ..site import Site
 from ..table import Flag, Value, attributes_of, converts, microsoft
 from ..values import FP8, constant, dtype_named
@@ -21,9 +21,12 @@ from .views import reshaped
 
 def _spread(site: Site, factor: Any, x: Any, axis: int, block: int = 0) -> Any:
     """A scale or zero point, which is one for the tensor, for each slice or for each block."""
-    if block:
+    if block and factor.ty.ndim:
         size = shape_of(x)[axis := site.axis(axis, x.ty.ndim)]
         blocks = [ceil_div(size, block) if at == axis else s for at, s in enumerate(shape_of(x))]
+        if is_static(size) and 0 < block <= size:  # a view, so a kernel reads each factor once
+            repeated = site.emit(op.repeat(site.fitted(factor, blocks), block, axis))
+            return site.window(repeated, axis, 0, size)
         places = op.floor_divide(site.iota(size), site.typed(block, "int64"))
         return site.emit(op.take(site.fitted(factor, blocks), places, axis, mode="clip"))
     if is_one(count(shape_of(factor))):
@@ -44,11 +47,28 @@ def _centred(site: Site, x: Any, origin: Any, axis: int, block: int = 0) -> Any:
     return site.emit(steps - _spread(site, site.like(origin, steps), x, axis, block))
 
 
+def _in_nibbles(site: Site, x: Any, origin: Any, along: int) -> tuple[Any, Any]:
+    """A constant matrix of 4 bits as two codes a byte along that axis, and their zero point."""
+    if (data := data_of(x)) is None or data.dtype not in ("int8", "uint8") or not data.size:
+        return x, origin
+    offset = 8 if data.min() < 0 else 0
+    if data.shape[along] % 2 or not -offset <= data.min() <= data.max() < 16 - offset:
+        return x, origin
+    codes = np.moveaxis(data + offset, along, 1).astype("uint8")
+    unpacked = _unpacked(site, constant(codes[:, ::2] | codes[:, 1::2] << 4), len(codes), 4)
+    zero = site.typed(offset, "int32")
+    if not _is_zero(origin):
+        zero = site.emit(site.typed(origin, "int32") + zero)
+    return site.permute(unpacked, [1 - along, along]), zero
+
+
 @converts("DequantizeLinear")
 def _dequantise(
     site: Site, x: Any, scale: Any, origin: Any = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0,
 ) -> Any:  # fmt: skip
+    if x.ty.ndim == 2 and block_size:
+        x, origin = _in_nibbles(site, x, origin, site.axis(axis, 2))
     steps = site.typed(_centred(site, x, origin, axis, block_size), "float32")
     real = site.emit(steps * _spread(site, site.typed(scale, "float32"), x, axis, block_size))
     return site.typed(real, dtype_named(output_dtype) if output_dtype else dtype_of(scale))
@@ -86,11 +106,23 @@ def _quantise_by_range(site: Site, x: Any) -> Any:
     return _rounded(site, x / scale, origin, "uint8"), scale, origin
 
 
+def _is_off_k(origin: Any, k_axis: int) -> bool:
+    return origin is None or origin.ty.ndim < 2 or is_one(shape_of(origin)[k_axis])
+
+
 @converts("MatMulInteger")
 def _integer_product(site: Site, a: Any, b: Any, a_origin: Any = None, b_origin: Any = None) -> Any:
-    if dtype_of(a) == dtype_of(b) == "int8" and _is_zero(a_origin) and _is_zero(b_origin):
-        return product(site, a, b, "int32")
-    return product(site, _centred(site, a, a_origin, -2), _centred(site, b, b_origin, -1))
+    """The zero points come off behind the product, so that tensor cores get the bytes."""
+    if min(a.ty.ndim, b.ty.ndim) < 2 or not all(map(_is_off_k, (a_origin, b_origin), (-1, -2))):
+        return product(site, _centred(site, a, a_origin, -2), _centred(site, b, b_origin, -1))
+    sums = product(site, a, b, "int32")
+    if not _is_zero(a_origin):
+        columns = op.sum(site.typed(b, "int32"), -2, keepdims=True)
+        sums = site.emit(sums - _spread(site, site.like(a_origin, sums), sums, -2) * columns)
+    if not _is_zero(b_origin):
+        rows = op.sum(_centred(site, a, a_origin, -2), -1, keepdims=True)
+        sums = site.emit(sums - rows * _spread(site, site.like(b_origin, sums), sums, -1))
+    return sums
 
 
 @microsoft("MatMulInteger16")
