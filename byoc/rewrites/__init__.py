@@ -8,6 +8,7 @@ from ..patterns.conv.reading import CONVOLUTIONS
 from . import (
     attention,
     batch_norm,
+    decodes,
     key_bounds,
     layout,
     long_rows,
@@ -23,6 +24,7 @@ _PASSES = (
     (attention, {"nn.softmax", "nn.attention", "nn.attention_bias"}),
     (key_bounds, {"nn.softmax"}),
     (norms, {"nn.layer_norm", "nn.rms_norm"}),
+    (decodes, {"matmul"}),
     (batch_norm, {"matmul", *CONVOLUTIONS}),
 )
 
