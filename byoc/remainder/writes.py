@@ -5,6 +5,7 @@ pass before has to know. Afterwards it returns `result`. A new value is computed
 nothing could tell, and is otherwise copied there at the end.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -84,18 +85,19 @@ class _Writer:
             yield relax.VarBinding(ir.Var("written", relax.TupleType([])), call)
 
     def _kernel(self, buffers: Sequence[Any]) -> Any:
-        def move(at: Any) -> Any:
-            return roots.sequence(
-                [
-                    tirx.IfThenElse(at < to.shape[0], tirx.BufferStore(to, source[at], [at]), None)
-                    for to, source in zip(buffers[::2], buffers[1::2], strict=True)
-                ]
-            )
+        """Each copy has warps of its own, so that none waits for another."""
+        pairs = list(zip(buffers[::2], buffers[1::2], strict=True))
+        warps = ((to.shape[0] + 31) // 32 * 32 for to, _ in pairs)
+        starts = list(itertools.accumulate(warps, initial=tirx.const(0, "int64")))
 
-        longest = tirx.const(1, "int64")
-        for buffer in buffers[::2]:
-            longest = tirx.max(longest, buffer.shape[0])
-        body = loops.in_any_order([longest], move, self._for_gpu)
+        def move(at: Any) -> Iterator[Any]:
+            for (to, source), start in zip(pairs, starts, strict=False):
+                inside = tirx.all(at >= start, at < start + to.shape[0])
+                store = tirx.BufferStore(to, source[at - start], [at - start])
+                yield tirx.IfThenElse(inside, store, None)
+
+        threads = [tirx.max(starts[-1], 1)]
+        body = loops.in_any_order(threads, lambda at: roots.sequence([*move(at)]), self._for_gpu)
         return tirx.PrimFunc(list(buffers), body, attrs=ir.DictAttrs({"tirx.is_scheduled": True}))
 
     def _only_kernels_see(self, tensor: Node, listing: Node) -> list[Node] | None:

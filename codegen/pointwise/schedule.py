@@ -156,7 +156,7 @@ def _staged(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule 
         return None
     (stored, read), size = axes, streams[0].element_bytes
     width = _lanes_along(read, streams)
-    is_odd = _lanes_along(stored, streams) * size < 8
+    is_odd = math.gcd(run.factor * size, _VECTOR_BYTES) < 8
     if not is_odd or width == 1 or loops.accesses[streams[0].access].index.factor_of(read) != run:
         return None
     most = min(STAGE_BYTES // size, _THREADS * min(_most_values(program), 32)) // run.factor

@@ -14,7 +14,9 @@ from ..errors import ToolchainError
 from . import compilers, parallel
 
 _OUR_PREAMBLE = re.compile(r'(?:#define CUTE_\w+\n|#include "byoc/[\w/.]+"\n|\n)*')
-_MOST_IN_A_BATCH = 16  # ptxas reads the whole batch for each kernel
+_DEFINITION = re.compile(r"^(?=\.(?:visible|weak|extern|func)\b)", re.MULTILINE)
+_KERNEL = re.compile(r"\.visible \.entry (\w+)")
+_MOST_IN_A_BATCH = 24  # which bounds nvcc's memory
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ def _merged(files: Sequence[_File]) -> str:
     return "\n".join([*preamble, *bodies, ""])
 
 
+def _only(entries: Sequence[str], ptx: str) -> str:
+    """Without the other kernels, which ptxas would take as long to read as to assemble these."""
+    parts = ((part, _KERNEL.match(part)) for part in _DEFINITION.split(ptx))
+    return "".join(part for part, kernel in parts if not kernel or kernel[1] in entries)
+
+
 def _compile(files: Sequence[_File], arch: str) -> None:
     with suppress(ToolchainError):
         if len(files) == 1:
@@ -44,7 +52,7 @@ def _compile(files: Sequence[_File], arch: str) -> None:
             return
         ptx = compilers.ptx(_merged(files), arch)
         for file in files:
-            assemble = compilers.assembly_job(ptx, file.entries, arch).produce
+            assemble = compilers.assembly_job(_only(file.entries, ptx), file.entries, arch).produce
             replace(file.job, produce=assemble).run()
 
 

@@ -115,6 +115,15 @@ _TEXT = {
     "roformer": Model(
         "RoFormerModel", _padded(16, 256), _padded(2, 32, **_TINY_TEXT), attention="eager"
     ),
+    "falcon": Model(
+        "FalconForCausalLM",
+        _tokens(2, 1024, num_hidden_layers=4),
+        _tokens(2, 32, num_hidden_layers=2, hidden_size=64, num_attention_heads=2, **_WORDS),
+        torch.bfloat16,
+    ),
+    "mpnet": Model(
+        "MPNetModel", _padded(16, 384), _padded(2, 32, **_TINY_TEXT), attention="eager"
+    ),
 }  # fmt: skip
 
 _VISION = {
@@ -197,6 +206,12 @@ _VISION = {
         _images(32, 224, use_relative_position_bias=True, num_labels=1000),
         _images(2, 32, **_TINY, image_size=32, patch_size=8, num_labels=10),
     ),
+    "cvt": Model(
+        "CvtForImageClassification",
+        _images(32, 224, num_labels=1000),
+        _images(2, 64, embed_dim=[32, 32, 64], num_heads=[1, 1, 2], depth=[1, 1, 1], num_labels=10),
+        attention="eager",
+    ),
 }  # fmt: skip
 
 _AUDIO = {
@@ -253,6 +268,12 @@ _AUDIO = {
         Variant({"input_values": (8, 1024, 128)}, {"num_labels": 527}),
         Variant({"input_values": (2, 48, 32)}, {**_TINY, "max_length": 48, "num_mel_bins": 32}),
     ),
+    "speech2text": Model(
+        "models.speech_to_text.modeling_speech_to_text.Speech2TextEncoder",
+        Variant({"input_features": (16, 2000, 80)}),
+        Variant({"input_features": (2, 40, 80)}, {"encoder_layers": 2, "conv_channels": 64}),
+        attention="eager",
+    ),
 }  # fmt: skip
 
 _VIDEO = {
@@ -272,6 +293,14 @@ _VIDEO = {
             {**_TINY, "num_frames": 4, "image_size": 32, "patch_size": 8, "num_labels": 10},
         ),
         attention="eager",
+    ),
+    "vivit": Model(
+        "VivitForVideoClassification",
+        Variant({"pixel_values": (2, 32, 3, 224, 224)}, {"num_labels": 400}),
+        Variant(
+            {"pixel_values": (2, 4, 3, 32, 32)},
+            {**_TINY, "num_frames": 4, "image_size": 32, "num_labels": 10},
+        ),
     ),
     "r3d": Model(
         ResNet3d,

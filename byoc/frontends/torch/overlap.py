@@ -5,15 +5,14 @@ inputs that lay apart come to overlap.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 
-def _storage(value: Any) -> int:
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-    return value.untyped_storage().data_ptr() if is_plain else 0
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
 def _span(tensor: Any) -> range:
@@ -21,16 +20,25 @@ def _span(tensor: Any) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
-def changes_shared_memory(args: Sequence[Any], changed: Iterable[int]) -> bool:
-    storages = list(map(_storage, args))
-    counts = Counter(storages)
-    for at in changed:
-        if at < len(args) and storages[at] and counts[storages[at]] > 1:
-            own = _span(args[at])
-            sharers = (
-                n for n, storage in enumerate(storages) if n != at and storage == storages[at]
-            )
-            spans = (_span(args[number]) for number in sharers)
-            if any(span.start < own.stop and own.start < span.stop for span in spans):
-                return True
-    return False
+class Overlaps:
+    """For the calls of one graph, whose arguments are always of the same kinds."""
+
+    def __init__(self, changed: Collection[int]) -> None:
+        self._changed = changed
+        self._plain: list[int] | None = None
+
+    def changes_shared_memory(self, args: Sequence[Any]) -> bool:
+        if self._plain is None:
+            self._plain = [at for at, arg in enumerate(args) if _is_plain(arg)]
+        # A decoding step asks this of hundreds of tensors, so the usual case has no Python loop.
+        whole = map(torch.Tensor.untyped_storage, map(args.__getitem__, self._plain))
+        storages = dict(zip(self._plain, map(torch.UntypedStorage.data_ptr, whole), strict=True))
+        if len(counts := Counter(storages.values())) == len(storages):
+            return False
+        for at in self._changed:
+            if (storage := storages.get(at)) and counts[storage] > 1:
+                own = _span(args[at])
+                spans = (_span(args[n]) for n in storages if n != at and storages[n] == storage)
+                if any(span.start < own.stop and own.start < span.stop for span in spans):
+                    return True
+        return False

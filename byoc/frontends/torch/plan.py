@@ -68,8 +68,12 @@ def _host_constants(calls: list[Any], support: Support) -> set[Any]:
 
 
 def _uploads(node: Any, constants: set[Any]) -> bool:
-    is_copy = node.target is aten._to_copy.default
-    return is_copy and node.args[0] in constants and device_of(node).type == "cuda"
+    """Whether only constants cross to its GPU, as in a move there, or as the indices of a table."""
+    device, sources = device_of(node), node.all_input_nodes
+    return device.type == "cuda" and all(
+        source in constants or all(t.device == device for t in tensors_in(example(source)))
+        for source in sources
+    )
 
 
 class Plan:

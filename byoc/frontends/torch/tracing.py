@@ -25,7 +25,7 @@ from ...compiler.options import Options
 from ..failures import first_line
 from .dependencies import is_arithmetic, parent
 from .importer import example
-from .overlap import changes_shared_memory
+from .overlap import Overlaps
 from .plan import FOR_BACKWARD
 from .report import FallbackRow, Summary, announce, noting
 from .whole import kept_whole, restore_originals
@@ -194,9 +194,11 @@ def _in_pytorch(function: Callable[..., Any], reason: str, options: Options) -> 
 def _unless_shared(
     function: Callable[..., Any], module: Any, changed: Sequence[int], options: Options
 ) -> Callable[..., Any]:
+    overlaps = Overlaps(changed)
+
     @torch.compiler.disable
     def run(*args: Any) -> Any:
-        if changes_shared_memory(args, changed):
+        if overlaps.changes_shared_memory(args):
             reason = "it changes an input whose memory another one shares"
             return _in_pytorch(module.forward, reason, options).function(*args)
         return function(*args)

@@ -232,3 +232,14 @@ def test_fallbacks_run_on_the_callers_stream_and_inside_graphs(stranger):
         x.normal_()
         graph.replay()
         assert_same((got, replayed(x, w)), (function(x, w),) * 2)
+
+
+@pytest.mark.gpu
+def test_a_table_on_the_gpu_takes_constant_indices_from_the_cpu():
+    def relative_bias(table):
+        distances = torch.arange(6)[:, None] - torch.arange(6) + 5
+        distances[0, 1:] = 11
+        return table[distances.view(-1)] * 2
+
+    table = randn(12, 8, device="cuda")
+    assert_same(compiled(relative_bias, fallback=False)(table), relative_bias(table))
