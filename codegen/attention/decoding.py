@@ -31,18 +31,13 @@ def _key_bytes(spec: AttentionSpec) -> int:
 class DecodeKernel:
     """Each warp has a ring of `stages` tiles of `tile_n` keys.
 
-    The rest are run-time arguments: a block's `warps`, a cluster's `splits` and an item's `parts`,
-    which without warps are left to the sizes, and how many tiles a warp prefetches while the kernel
-    before still runs. `tma` adds up 1 for TMA, 2 to leave L2 first, and 4 for wide requests.
+    A block's `warps` and a cluster's `splits` are run-time arguments. At zero, the sizes decide.
     """
 
     tile_n: int
     stages: int
     warps: int = 0
     splits: int = 0
-    parts: int = 1
-    prefetched: int = 1
-    tma: int = 1
 
     def __str__(self) -> str:
         shares = f", {self.splits} blocks of {self.warps} warps" * bool(self.splits)

@@ -37,7 +37,9 @@ def test_decoding(name, target):
 
 @pytest.mark.parametrize("name", WRITING)
 def test_rotary_and_the_write(name):
-    WRITING[name].check(None, [(3, 1, 2051), (1, 1, 20000), (70, 1, 96), (2, 1, 1)])
+    sizes = [(3, 1, 2051), (1, 1, 20000), (70, 1, 96), (2, 1, 1)]
+    # On 132 multiprocessors, these get pairs of blocks and blocks of three warps.
+    WRITING[name].check(None, [*sizes, (36, 1, 1040), (220, 1, 128)])
 
 
 def test_a_counter():

@@ -24,7 +24,6 @@ struct Layout {
   int64_t mask_rows;
   bool float_masks;
   Shares shares;  // zeros leave them to the sizes
-  int prefetched, tma;
   struct {
     Operand table;
     int64_t size, count, stride;
@@ -39,6 +38,9 @@ class Launcher {
   static constexpr int kFewWarps = 4;
   // Tiles for each warp, from which on more warps repay their merge, and more blocks a launch.
   static constexpr int kTilesForMoreWarps = 8, kTilesForMoreLaunches = 8;
+  // The same for blocks that run one after the other, so that nothing hides their start and merge.
+  static constexpr int kTilesForLoneBlocks = 32;
+  static constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
 
  public:
   Launcher(const char* name, const void* image, const char* arch, KernelShape shape)
@@ -58,8 +60,26 @@ class Launcher {
   }
 
  private:
+  Shares shares_for(int64_t items, int64_t tiles, const Device& device, Shares most) {
+    const int processors = device.sm_count;
+    auto at_once = [&](int warps) { return resident_blocks(device, warps) * processors; };
+    // Whole items would leave many multiprocessors idle, or give some twice the work of the others.
+    const bool is_uneven =
+        items > processors || (2 * items > processors && 4 * items <= 3 * processors);
+    if (is_uneven && most.splits > 1 && 2 * items <= at_once(kFewWarps) &&
+        tiles >= kTilesForMoreWarps * kFewWarps * 2) {
+      return {kFewWarps, 2, 1};
+    }
+    if (items <= processors) return spread(items, tiles, processors, most);
+    // A second wave that is partly empty costs more than smaller blocks do.
+    for (int warps = kFewWarps; warps > 1; --warps) {
+      if (items <= at_once(warps)) return {warps, 1, 1};
+    }
+    return {tiles >= kTilesForLoneBlocks * kMostWarps ? kMostWarps : kFewWarps, 1, 1};
+  }
+
   // As many blocks as run at once, each on a multiprocessor of its own.
-  static Shares shares_for(int64_t items, int64_t tiles, int processors, Shares most) {
+  static Shares spread(int64_t items, int64_t tiles, int processors, Shares most) {
     int splits = 1;
     // Clusters of more than two blocks lie within one GPC, and leave some of the card unused.
     while (2 * splits <= most.splits && splits * kFewWarps < tiles &&
@@ -67,14 +87,15 @@ class Launcher {
       splits *= 2;
     }
     int parts = 1;
-    if (tiles >= kTilesForMoreLaunches * kMostWarps * splits) {
+    // Pairs are placed as freely as single blocks, so a second launch gains less over them.
+    if (tiles >= kTilesForMoreLaunches * kMostWarps * (splits == 2 ? 4 : splits)) {
       const int64_t blocks = std::min<int64_t>(processors / items, tiles / (2 * kMostWarps));
       const int pairs = blocks > most.parts ? std::min(2, most.splits) : 1;
       const int clusters = std::min<int64_t>(blocks / pairs, most.parts);
       if (2 * clusters * pairs >= 3 * splits) splits = pairs, parts = clusters;
     }
     const bool is_long = tiles >= kTilesForMoreWarps * kFewWarps * splits * parts;
-    return {is_long && items <= processors ? kMostWarps : kFewWarps, splits, parts};
+    return {is_long ? kMostWarps : kFewWarps, splits, parts};
   }
 
   void start(const Call& call, const Layout& layout, const Problem& problem, int64_t groups,
@@ -94,14 +115,14 @@ class Launcher {
                             gatherers * most.splits);
     if (items * most.splits > kLargestCount) most.splits = 1;
     const Shares shares =
-        layout.shares.warps ? layout.shares : shares_for(items, tiles, device.sm_count, most);
+        layout.shares.warps ? layout.shares : shares_for(items, tiles, device, most);
     const int parts = std::min(shares.parts, most.parts);
 
     Params p{problem.params(groups, per_group)};
     p.group = layout.group;
     p.rows_per_head = Divisor::of(problem.queries);
     p.mask_rows = layout.mask_rows;
-    p.prefetched = shape_.hopper ? layout.prefetched : 0;
+    p.prefetched = shape_.hopper ? 1 : 0;
     p.finite_fills = layout.float_masks;
     for (float fill : problem.fills) p.finite_fills |= fill != 0 && std::isfinite(fill);
     for (int i = 0; i < 2; ++i) {
@@ -111,10 +132,9 @@ class Launcher {
     p.saved = layout.spare;
     p.prologue = layout.prologue;
     TensorMaps<2> maps{};
-    const bool tma = layout.tma && shape_.hopper && problem.keys >= shape_.tile_n &&
-                     describe(problem.k, shape_.depth, maps.at[0], layout.tma) &&
-                     describe(problem.v, shape_.value_depth, maps.at[1], layout.tma);
-    p.tma = tma ? layout.tma : 0;
+    p.tma = shape_.hopper && problem.keys >= shape_.tile_n &&
+            describe(problem.k, shape_.depth, maps.at[0]) &&
+            describe(problem.v, shape_.value_depth, maps.at[1]);
 
     auto run = [&](int warps, int splits, int clusters) {
       p.splits = Divisor::of(splits), p.parts = Divisor::of(clusters);
@@ -132,18 +152,31 @@ class Launcher {
   }
 
   // False if TMA's coordinates do not reach the tensor's end.
-  bool describe(const Operand& operand, int depth, CUtensorMap& map, int mode) const {
+  bool describe(const Operand& operand, int depth, CUtensorMap& map) const {
     const int bytes = operand.element_bytes, step = kTmaStep / bytes;
     const Mode lines{shape_.tile_n, operand.tensor.leading};
     const Mode starts{(operand.elements - operand.offset) / step, step};
     if (starts.extent < 1 || starts.extent > INT_MAX) return false;
     TiledTensor tensor{operand.at(operand.offset), bytes, /*input=*/false, depth, lines, starts};
-    if (!(mode & 4)) tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+    tensor.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     tensor.encode(&map, 128 / bytes, shape_.tile_n);
     return true;
   }
 
   int shared_bytes(int warps) const { return shape_.block_bytes + warps * shape_.warp_bytes; }
+
+  // On one multiprocessor, each of whose four quarters has 512 registers for a lane.
+  int resident_blocks(const Device& device, int warps) {
+    const int most_warps = resident_warps_.get(device.index, [&] {
+      const CUfunction function = function_.on(device);
+      RelaxedCapture relaxed;
+      int registers;
+      BYOC_CUDA(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function);
+      return 4 * (512 / std::max((registers + 7) / 8 * 8, 32));
+    });
+    return std::min(most_warps / warps, (device.shared_bytes + kReservedBytes) /
+                                            (shared_bytes(warps) + kReservedBytes));
+  }
 
   // A part of a card may hold smaller ones than the whole.
   int largest_cluster(const Device& device, int warps) {
@@ -161,7 +194,7 @@ class Launcher {
 
   Function function_;
   KernelShape shape_;
-  PerDevice<int> largest_cluster_;
+  PerDevice<int> resident_warps_, largest_cluster_;
 };
 
 }  // namespace

@@ -35,7 +35,7 @@ struct Params : attention::Params {
   int prefetched;     // tiles that each warp asks L2 for while the kernel before still runs
   bool finite_fills;  // whether a mask may hide keys by less than infinity
   Pages pages[2];     // of K and of V
-  int tma;            // 1 if whole tiles come by TMA; plus 2 if they are to leave L2 first
+  bool tma;           // whether whole tiles come by TMA
   void* saved;
   PrologueArguments prologue;
 };

@@ -93,8 +93,8 @@ class Ring {
  private:
   template <class Tile, class Map>
   BYOC_DEVICE void copy(Tile& tile, const Map& map, int64_t start, int at) {
-    using Hint = cute::TMA::CacheHintSm90;
-    const auto hint = static_cast<uint64_t>(p_.tma & 2 ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+    // A step reads its cache once.
+    constexpr auto hint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 #pragma unroll
     for (int byte = 0; byte < Tile::kPitch; byte += 128) {
       cute::SM90_TMA_LOAD_3D::copy(&map, &barriers_[at], hint, tile.bytes + byte * T::kTileN,
