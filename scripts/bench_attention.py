@@ -1,16 +1,21 @@
 """Times attention beside SDPA's back ends and FlexAttention: python -m scripts.bench_attention
 
 Every contender runs as a CUDA graph over the same inputs and masks, each launch on tensors of its
-own and after the L2 cache was emptied. They take turns, and the median counts. Values are checked
-first. Q, K and V lie as a model's projections leave them, (batch, length, heads, depth). SDPA's
-masks and biases, and FlexAttention's block masks, are made ahead and are not timed.
+own and after the L2 cache was emptied. They take turns, and the median counts. Q, K and V lie as a
+model's projections leave them, (batch, length, heads, depth). SDPA's masks and biases, and
+FlexAttention's block masks, are made ahead and are not timed.
+
+All are compiled, and their values checked, before the first is timed. One that fails leaves its
+cell empty. If it is ours, the exit status is 1.
 """
 
 import argparse
 import json
 import math
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +104,6 @@ def through_flex(problem: Problem) -> Contender:
         mixed, more = flex_attention(q, k, v, None, blocks, return_aux=AuxRequest(lse=True))
         return (mixed * torch.sigmoid(more.lse[..., None] - problem.extra)).to(q.dtype)
 
-    torch.compiler.reset()
     compiled = torch.compile(attend, dynamic=False, fullgraph=True)
     return lambda tensors: compiled(*(x.transpose(1, 2) for x in tensors[:3])).transpose(1, 2)
 
@@ -112,44 +116,93 @@ def through_library(function: Any) -> Contender:
     return call
 
 
-def peers(problem: Problem, flex: bool) -> dict[str, Contender]:
-    """Those that take this work."""
-    offered = {"flex": through_flex(problem)} if flex and not problem.work.group else {}
-    if problem.work.step not in ("soft cap", "sinks"):
-        addend = problem.addend()
-        causal = addend is None and problem.work.mask == "causal"
-        offered |= {name: through_sdpa(addend, causal, kind) for name, kind in BACK_ENDS.items()}
-    found, tensors = {}, problem.arguments()
-    for name, call in offered.items():
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                call(tensors)
-        except RuntimeError as error:
-            if name == "flex":
-                print(f"FlexAttention does not take {problem.work}: {str(error)[:200]}")
-            continue
+@contextmanager
+def surviving(what: str, work: Work | None = None) -> Iterator[None]:
+    """Reports a failure, and goes on behind the block."""
+    try:
+        yield
+    except Exception as error:
+        print(f"{what} failed on {work or 'all rows at once'}: {error!r:.400}", file=sys.stderr)
+
+
+def built(works: list[Work]) -> list[Contender]:
+    machine = relax.VirtualMachine(byoc.compile(module(works)), tvm.cuda())
+    return [through_library(machine[f"work{number}"]) for number in range(len(works))]
+
+
+def checked(problem: Problem, ours: Contender | None, flex: bool) -> dict[str, Contender]:
+    """Those that take this work and give its values. The first call compiles a peer."""
+    work, tensors = problem.work, problem.arguments()
+    wanted, found = problem.corner(tensors), {}
+
+    def admit(name: str, call: Contender) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            error = ((call(tensors)[-1, :, -1] - wanted).norm() / wanted.norm()).item()
+        if not error < TOLERANCE[work.dtype]:
+            raise ValueError(f"off by {error:.2g}")
         found[name] = call
+
+    with surviving("byoc", work):
+        admit("byoc", ours or built([work])[0])
+    if work.step not in ("soft cap", "sinks"):
+        addend = problem.addend()
+        causal = addend is None and work.mask == "causal"
+        for name, kind in BACK_ENDS.items():
+            with surviving(name, work):
+                admit(name, through_sdpa(addend, causal, kind))
+    if flex and not work.group:
+        with surviving("flex", work):
+            admit("flex", through_flex(problem))
     return found
+
+
+def prepare(works: list[Work], flex: bool) -> dict[Work, tuple[Problem, dict[str, Contender]]]:
+    """Does all compiling, so that `measure` has none left."""
+    # Each row is a recompilation of one function, and all of them must stay.
+    torch._dynamo.config.recompile_limit = 2 * len(WORKS)
+    ours, rows = {}, {}
+    # Together they build in parallel. If that fails, each is built alone.
+    with surviving("compiling"):
+        ours = dict(zip(works, built(works), strict=True))
+    for work in works:
+        with surviving("preparing", work):
+            problem = Problem(work)
+            rows[work] = problem, checked(problem, ours.get(work), flex)
+    return rows
+
+
+def captured(call: Contender, copies: list[Tensors]) -> tuple[torch.cuda.CUDAGraph, Tensors]:
+    """The graph, and the results that it writes."""
+    # This fills TVM's pool. One more than the capture needs, since the VM may keep a result.
+    warm = [call(tensors) for tensors in (*copies, copies[0])]
+    del warm
+    graph = torch.cuda.CUDAGraph()
+    # Should the pool grow all the same, this mode allows it.
+    graph.capture_begin(capture_error_mode="relaxed")
+    try:
+        return graph, [call(tensors) for tensors in copies]
+    finally:
+        graph.capture_end()
 
 
 def measure(problem: Problem, contenders: dict[str, Contender]) -> dict[str, float]:
     most = min(16, GRAPH_ELEMENTS / math.prod(problem.work[:4]))
     count = int(max(min(GRAPH_OPERATIONS / problem.work.operations, most), 2))
     copies = [problem.arguments() for _ in range(count)]
-    wanted = problem.corner(copies[0])
-    graphs, results = {}, []
+    graphs, results = {}, {}
     for name, call in contenders.items():
-        # This also fills TVM's memory pool, which must not grow during a capture.
-        warm = [call(tensors) for tensors in copies]
-        error = ((warm[0][-1, :, -1] - wanted).norm() / wanted.norm()).item()
-        if not error < TOLERANCE[problem.work.dtype]:
-            raise SystemExit(f"{name} is off by {error:.2g} on {problem.work}")
-        del warm
-        graphs[name] = torch.cuda.CUDAGraph()
-        graphs[name].capture_begin()
-        results.append([call(tensors) for tensors in copies])
-        graphs[name].capture_end()
-    return cold_microseconds(graphs, count, ROUNDS)
+        with surviving(f"capturing {name}", problem.work):
+            graphs[name], results[name] = captured(call, copies)
+    return cold_microseconds(graphs, count, ROUNDS) if graphs else {}
+
+
+def table_row(work: Work, times: dict[str, float]) -> list[str]:
+    fastest = min((time for name, time in times.items() if name != "byoc"), default=None)
+    cells = [f"{times[name]:.1f}" if name in times else "" for name in COLUMNS]
+    speed = f"{fastest / times['byoc']:.2f}" if fastest and "byoc" in times else ""
+    step = f"one query, groups of {work.group}" if work.group else work.step
+    features = ", ".join(filter(None, [f"{work.mask} {work.span or ''}".strip(), step]))
+    return [", ".join(map(str, work[:4])), features, work.dtype, *cells, speed]
 
 
 def main() -> None:
@@ -162,24 +215,22 @@ def main() -> None:
     args = parser.parse_args()
     works = [WORKS[row] for row in args.rows] if args.rows else WORKS
     torch.manual_seed(0)
-    machine = relax.VirtualMachine(byoc.compile(module(works)), tvm.cuda())
     torch.cuda.set_stream(torch.cuda.Stream())
-    table, figures = [], []
-    for number, work in enumerate(works):
-        problem, ours = Problem(work), through_library(machine[f"work{number}"])
-        times = measure(problem, {**peers(problem, not args.no_flex), "byoc": ours})
-        figures.append({"work": work._asdict(), "times": times})
-        fastest = min((time for name, time in times.items() if name != "byoc"), default=None)
-        cells = [f"{times[name]:.1f}" if name in times else "" for name in COLUMNS]
-        speed = f"{fastest / times['byoc']:.2f}" if fastest else ""
-        step = f"one query, groups of {work.group}" if work.group else work.step
-        features = ", ".join(filter(None, [f"{work.mask} {work.span or ''}".strip(), step]))
-        table.append([", ".join(map(str, work[:4])), features, work.dtype, *cells, speed])
-    if args.json:
-        args.json.write_text(json.dumps({"card": torch.cuda.get_device_name(), "rows": figures}))
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; microseconds")
+    card = torch.cuda.get_device_name()
+    times: dict[Work, dict[str, float]] = {work: {} for work in works}
+    for work, (problem, contenders) in prepare(works, not args.no_flex).items():
+        with surviving("timing", work):
+            times[work] = measure(problem, contenders)
+        # After each row, since a fault on the card can end the process.
+        if args.json:
+            figures = [{"work": key._asdict(), "times": row} for key, row in times.items()]
+            args.json.write_text(json.dumps({"card": card, "rows": figures}))
+    print(f"{card}, PyTorch {torch.__version__}; microseconds")
+    table = [table_row(work, row) for work, row in times.items()]
     headers = ["batch, heads, length, depth", "mask and step", "dtype", *COLUMNS, "speed"]
-    print(tabulate(table, headers, "github", disable_numparse=True))
+    print(tabulate(table, headers, "github", disable_numparse=True), flush=True)
+    if not all("byoc" in row for row in times.values()):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -123,6 +123,8 @@ class Problem:
 
     def __init__(self, work: Work, device: str = "cuda") -> None:
         self.work, self._device, length = work, device, work.length
+        # PyTorch's own generator is of no more use after a capture that failed.
+        self._generator = torch.Generator(device).manual_seed(0)
         self.positions = torch.arange(length, device=device)
         self.lengths = torch.randint(length // 2, length + 1, (work.batch,), device=device)
         cuts = torch.randint(length, (SEQUENCES - 1,)).sort().values.tolist()
@@ -135,7 +137,9 @@ class Problem:
 
     def _random(self, name: str) -> torch.Tensor:
         shape, dtype = self.work.types()[name]
-        return torch.randn(shape, device=self._device, dtype=getattr(torch, dtype))
+        return torch.randn(
+            shape, generator=self._generator, device=self._device, dtype=getattr(torch, dtype)
+        )
 
     def sees(self, batch: Any, _head: Any, query: Any, key: Any) -> Any:
         mask, span = self.work.mask, self.work.span
