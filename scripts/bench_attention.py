@@ -100,7 +100,7 @@ def through_flex(problem: Problem) -> Contender:
 
     def attend(q: Any, k: Any, v: Any) -> torch.Tensor:
         if work.step != "sinks":
-            return flex_attention(q, k, v, changed, blocks)  # type: ignore[return-value]
+            return flex_attention(q, k, v, changed, blocks)
         mixed, more = flex_attention(q, k, v, None, blocks, return_aux=AuxRequest(lse=True))
         return (mixed * torch.sigmoid(more.lse[..., None] - problem.extra)).to(q.dtype)
 
