@@ -4,16 +4,19 @@ The image of a first layer has to change layout anyway, and the work here joins 
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from tvm.relax import op
 
+from ..codegen.conv.general import halo
 from ..codegen.conv.general.spec import Geometry
 from ..patterns.conv.reading import layouts_of, sizes_of, space_of
 from ..patterns.graph.nodes import Node
 
 _ALIGNED_ELEMENTS = 8  # 16 bytes of a 16-bit type
 _MANY_FILTERS = 256
+_MOST_HALO_FILTERS = 64  # its time grows with them, and soon outweighs the smaller copy
 
 
 def given_sizes(node: Node, layout: str) -> dict[str, Any]:
@@ -58,6 +61,25 @@ def as_patches(conv: Node, shape: Geometry, image: Any, filters: Any) -> tuple[A
     )
 
 
+def _aligned_lines(depth: int, lines: int) -> int:
+    return lines + -lines % (_ALIGNED_ELEMENTS // math.gcd(depth, _ALIGNED_ELEMENTS))
+
+
+def _suits_halo(conv: Node, shape: Geometry) -> bool:
+    """Whether 8 channels make neither the sum nor the copy longer than stacked lines do."""
+    lines, wide = math.prod(_taps(conv)[:-1]), replace(shape, depth=_ALIGNED_ELEMENTS)
+    z, y, x = shape.axes
+    return (
+        _is_shallow(shape)
+        and lines > 1
+        and shape.filters <= _MOST_HALO_FILTERS
+        and wide.depth * max(lines, z.stride * y.stride)
+        <= shape.depth * _aligned_lines(shape.depth, lines)
+        and bool(halo.ranked_tiles(wide, 2))
+        and halo.beats_gemm(wide, tma=True, joined=1 if x.before or x.after else x.taps)
+    )
+
+
 def is_narrow(conv: Node, shape: Geometry) -> bool:
     """Whether to stack its lines. fp32 runs without TMA, where that would only be more work."""
     image, _, result = sizes_of(conv)
@@ -65,6 +87,7 @@ def is_narrow(conv: Node, shape: Geometry) -> bool:
         conv.args[0].dtype != "float32"
         and _is_shallow(shape)
         and math.prod(_taps(conv)[:-1]) > 1
+        and not _suits_halo(conv, shape)
         and not any(image[axis].symbols or result[axis].symbols for axis in space_of(conv)[:-1])
     )
 
@@ -87,7 +110,7 @@ def with_stacked_lines(
     )
     rank, lines = len(space) + 2, math.prod(heights)
     rows = [sizes_of(conv)[2][axis].factor for axis in space[:-1]]
-    extra = -lines % (_ALIGNED_ELEMENTS // math.gcd(shape.depth, _ALIGNED_ELEMENTS))
+    extra = _aligned_lines(shape.depth, lines) - lines
 
     def as_channels(stacked: Any, *leading: Any) -> Any:
         depth = shape.depth * (lines + extra)
@@ -114,6 +137,8 @@ def lacking_channels(conv: Node, shape: Geometry, in_one_tap: bool = False) -> i
     depth, taps = (shape.depth * shape.taps, 1) if in_one_tap else (shape.depth, shape.taps)
     if conv.args[0].dtype == "float32" or shape.groups > 1:
         return 0
+    if not in_one_tap and _suits_halo(conv, shape):
+        return _ALIGNED_ELEMENTS - depth
     # Pairs still move by cp.async, and with one tap and few filters that is as fast as memory.
     if depth % 2 == 0 and taps == 1 and shape.filters < _MANY_FILTERS:
         return 0

@@ -11,6 +11,7 @@ from tvm.relax import op
 from tvm.relax.op import nn
 
 import byoc
+from byoc.codegen.conv import narrow
 from byoc.codegen.conv.plan import uses_tma
 from byoc.codegen.conv.spec import ConvSpec
 from byoc.codegen.families import FAMILIES, Settings
@@ -67,6 +68,7 @@ CASES = {
     "fp32": plain((2, 9, 8, 20), (12, 3, 3, 20), "float32", padding=1),
     "fp32 result": plain((1, 6, 6, 64), (16, 3, 3, 64), out_dtype="float32"),
     "stem": plain(("n", 3, 32, 30), (64, 3, 7, 7), sizes=N, **STEM),
+    "3x3 stem": plain(("n", 3, 32, 30), (32, 3, 3, 3), sizes=N, **STEM | {"padding": 1}),
     "fp32 stem": plain((1, 3, 20, 20), (16, 3, 7, 7), "float32", **STEM),
     "patches": plain(("n", 3, 32, 48), (24, 3, 16, 16), sizes=N, conv=nn.conv2d, strides=16),
     "large filter": plain((1, 256, 7, 6), (256, 256, 3, 3), conv=nn.conv2d, padding=1),
@@ -101,7 +103,9 @@ def test_tf32():
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", ["stem", "all different", "joined taps", "large filter"])
+@pytest.mark.parametrize(
+    "name", ["stem", "3x3 stem", "all different", "joined taps", "large filter"]
+)
 def test_a_nan_reaches_only_the_windows_over_it(name, target):
     mod, _ = CASES[name]
     x, w = random_inputs(mod, {"n": 2})
@@ -174,7 +178,9 @@ def test_which_kernels_serve():
     assert type(only_spec(CASES["1x1"][0])) is type(only_spec(CASES["patches"][0])) is GemmSpec
     specs = {name: only_spec(mod) for name, (mod, _) in CASES.items()}
     others = {n for n, s in specs.items() if isinstance(s, ConvSpec) and not uses_tma(s, "sm_90a")}
-    assert others == {"two channels", "one channel", "long stride", "fp32 stem"}
+    assert others == {"two channels", "one channel", "long stride", "3x3 stem", "fp32 stem"}
+    assert (specs["stem"].window.channels, specs["3x3 stem"].window.channels) == (24, 8)
+    assert narrow.gains(specs["3x3 stem"], HOPPER)
 
 
 @pytest.mark.parametrize(
