@@ -8,6 +8,7 @@ from ..patterns.conv.reading import CONVOLUTIONS
 from . import (
     attention,
     batch_norm,
+    experts,
     key_bounds,
     layout,
     long_rows,
@@ -24,6 +25,7 @@ _PASSES = (
     (key_bounds, {"nn.softmax"}),
     (norms, {"nn.layer_norm", "nn.rms_norm"}),
     (batch_norm, {"matmul", *CONVOLUTIONS}),
+    (experts, {"matmul"}),
 )
 
 

@@ -16,7 +16,7 @@ from tvm import relax
 from ...codegen.errors import Unsupported
 from ..building import Emitter, has_shape, same_shape, shape_of
 from ..failures import first_line
-from .converters import CONVERTERS
+from .converters import converter_of
 from .converters.site import Call, Site, constant, dtype_name
 from .decompositions import decomposition_of
 from .sizes import SYMBOLIC, Sizes, settled
@@ -67,7 +67,7 @@ def _once_for_all_repeats(operator: Any, args: Any, kwargs: Any) -> Any:
 def _check_operator(operator: Any) -> None:
     if not isinstance(operator, torch._ops.OpOverload):
         raise Unsupported("it is no single operator on tensors")
-    if operator in CONVERTERS:
+    if converter_of(operator):
         return
     if torch.Tag.nondeterministic_seeded in operator.tags and operator not in RECURRENT:
         raise Unsupported("it draws random numbers; if it is dropout, call the module's eval()")
@@ -170,7 +170,7 @@ class Lowering(Emitter):
         _check_tensors(call)
         args, kwargs = pytree.tree_map(settled, (call.args, dict(call.kwargs)))
         call = replace(call, args=args, kwargs=kwargs)
-        if converter := CONVERTERS.get(call.operator):
+        if converter := converter_of(call.operator):
             converter.validate(call, *args, **kwargs)
         if (known := self._known(call)) is not None:
             return known

@@ -10,6 +10,8 @@ from ....codegen.errors import Unsupported
 from ...building import shape_of
 from .site import Build, Call, Site, converts
 
+_MOST_EXPERTS, _MOST_ROUTED = 512, 1 << 17
+
 
 def _axes(x: Any, dim: Any) -> list[int]:
     """No axis means all of them, and a scalar has none."""
@@ -116,8 +118,23 @@ def _has_an_axis(_call: Call, x: Any, *_: Any, **__: Any) -> None:
         raise Unsupported("TVM cannot sort a scalar")
 
 
+def _routes(site: Site, dim: int) -> bool:
+    """Whether it is as small as a router's choice of experts, or its sort of the tokens by those.
+
+    Such a sort is a few short launches, which is not worth cutting the graph for.
+    """
+    x = site.call.args[0]
+    if site.name == "topk":
+        return isinstance(x.shape[dim], int) and x.shape[dim] <= _MOST_EXPERTS
+    if site.name != "sort" or x.ndim != 1 or x.dtype.is_floating_point:
+        return False
+    count = x.shape[0] if isinstance(x.shape[0], int) else x.shape[0].node.hint
+    return count is not None and count <= _MOST_ROUTED
+
+
 def _sorted(site: Site, x: Any, dim: int, descending: bool) -> list[Any]:
-    site.prefer_pytorch("PyTorch sorts faster than TVM")
+    if not _routes(site, dim):
+        site.prefer_pytorch("PyTorch sorts faster than TVM")
     order = site.emit(op.argsort(x, dim % x.ty.ndim, descending, "int64"))
     return [site.emit(op.gather_elements(x, order, dim % x.ty.ndim)), order]
 

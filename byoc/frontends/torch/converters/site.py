@@ -145,13 +145,22 @@ class Converter:
 
 
 CONVERTERS: dict[Any, Converter] = {}
+# By name, since such an operator exists only in some versions, or once its library is imported.
+_OF_LIBRARIES: dict[str, Converter] = {}
+
+
+def converter_of(operator: Any) -> Converter | None:
+    return CONVERTERS.get(operator) or _OF_LIBRARIES.get(operator.name())
 
 
 def converts(names: str, validate: Callable[..., None] = _takes_all) -> Callable[[Build], Build]:
-    """Registers a converter. A name is `[prims.]operator[.overload]`."""
+    """Registers a converter. A name is `[prims.]operator[.overload]`, or `library::operator`."""
 
     def register(build: Build) -> Build:
         for name in names.split():
+            if "::" in name:
+                _OF_LIBRARIES[name] = Converter(build, validate)
+                continue
             path = name.split(".")
             namespace, packet, overload = [*["aten"] * (path[0] != "prims"), *path, "default"][:3]
             target = getattr(getattr(getattr(torch.ops, namespace), packet), overload)

@@ -1,0 +1,1 @@
+"""Grouped matmuls, as in a mixture of experts: the GEMM kernels with a scheduler of their own."""

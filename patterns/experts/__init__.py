@@ -1,0 +1,1 @@
+"""Finds grouped matmuls, as in a mixture of experts."""

@@ -1,0 +1,71 @@
+"""Builds the spec of a matmul in which each row meets the weights of its group.
+
+Relax has no such operator, so it is spelled `matmul(x[:, None], take(weights, groups, 0))`. For
+rows that are sorted by group, `groups` is `bucketize(arange(rows), ends, right=True)`, clipped.
+"""
+
+from dataclasses import replace
+
+from ...codegen.errors import Cause, Unsupported
+from ...codegen.experts.spec import GroupedSpec
+from ...codegen.expr.sizes import ONE, ZERO, Mode, Modes, Size, product
+from ..gemm.lowering import lower_gemm
+from ..graph.nodes import Node
+from ..graph.views import chain_within
+from ..region import Region, TensorTable, known_shape
+
+
+def lookup_of(take: Node) -> list[Node]:
+    """The `arange` and the `bucketize` that give a `take` each row's group, if any do."""
+    weights, groups = take.args
+    shape = weights.shape or ()
+    if len(shape) == 3 and take.attrs.axis in (0, -3) and len(groups.shape or ()) == 1:
+        if take.attrs.mode == "fast" and groups.dtype in ("int32", "int64"):
+            return []
+        if take.attrs.mode == "clip" and groups.op == "bucketize" and groups.attrs.right:
+            rows, ends = groups.args
+            counts = rows.op == "arange" and [arg.scalar() for arg in rows.args[::2]] == [0, 1]
+            if counts and ends.shape == shape[:1] and rows.dtype == ends.dtype == "int32":
+                return [rows, groups]
+    raise Unsupported("it takes no matrix for each row", Cause.OTHER_FORM)
+
+
+def _stride(modes: Modes, rows: Size, single: Size) -> Size:
+    """From one row to the next."""
+    if rows == ONE:
+        return single
+    if [mode.extent for mode in modes] != [rows] or modes[0].stride == ZERO:
+        raise Unsupported("the rows of a grouped matmul must lie one stride apart", Cause.LAYOUT)
+    return modes[0].stride
+
+
+def lower_grouped(region: Region, table: TensorTable) -> GroupedSpec:
+    """As a batch of one row each, whose weights then become the stored ones."""
+    matmuls = [node for node in region.core if node.op == "matmul"]
+    take = chain_within(matmuls[0].args[1], region.nodes)[-1] if len(matmuls) == 1 else None
+    if take is None or take.op != "take" or take not in region.core:
+        raise Unsupported("it is no single matmul by weights that are looked up", Cause.OTHER_FORM)
+    lookup = lookup_of(take)
+    if not set(lookup).issubset(region.nodes):
+        raise Unsupported("the rows' groups are found outside the region", Cause.OTHER_FORM)
+    routes = table.enter((lookup[1] if lookup else take).args[1])
+    stored = table.stand_in(take, take.args[0])
+    core, copies = (
+        [node for node in nodes if node not in (take, *lookup)]
+        for nodes in (region.core, region.copies)
+    )
+    gemm = lower_gemm(Region(region.name, core, region.outputs, copies), table)
+    rows, (groups, *matrix), (output,) = gemm.batch, gemm.tensors[stored].shape, gemm.outputs
+    is_row = gemm.m == ONE and gemm.a.k_major and gemm.a.tensor != stored
+    if not is_row or known_shape(matmuls[0].args[1])[:-2] != known_shape(take)[:1]:
+        raise Unsupported("each matrix must meet one contiguous row", Cause.LAYOUT)
+    each = product(matrix)
+    if any(_stride(weight.batch, rows, each) != each for weight in output.weights):
+        raise Unsupported("a view mixes the matrices of different rows", Cause.LAYOUT)
+    if gemm.a_dtype not in ("float16", "bfloat16", "float32"):
+        raise Unsupported(f"no grouped kernel multiplies {gemm.a_dtype}", Cause.DTYPE)
+    a = replace(gemm.a, leading=_stride(gemm.a.batch, rows, gemm.a.leading), batch=())
+    weights = tuple(replace(weight, batch=(Mode(groups, each),)) for weight in output.weights)
+    outputs = (replace(output, weights=weights),)
+    gemm = replace(gemm, batch=ONE, m=rows, a=a, outputs=outputs)
+    return GroupedSpec(table=routes, is_picked=not lookup, **vars(gemm))

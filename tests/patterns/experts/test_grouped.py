@@ -1,0 +1,169 @@
+"""Grouped matmuls, against a product for each group. Small whole numbers make the sums exact."""
+
+import numpy as np
+import pytest
+import tvm_ffi
+from tvm.relax import op
+
+import byoc
+from byoc.codegen.experts import family
+from byoc.codegen.experts.spec import GroupedSpec
+from byoc.codegen.families import spec_from_json
+from byoc.codegen.gemm.kernels import Choice, Kernel
+from byoc.codegen.gemm.plan import always
+from byoc.codegen.spec import to_json
+from byoc.runner import Runner
+from tests.support.devices import both
+from tests.support.graphs import check_specs, checked_partition, module, only_spec, source_of
+
+
+def grouped(x, w, ends, transposed=True, mode="clip"):
+    rows, depth = list(x.ty.shape.values)
+    groups = op.bucketize(op.arange(0, rows, 1, "int32"), ends, right=True)
+    own = op.take(w, groups, 0, mode)
+    own = op.permute_dims(own, [0, 2, 1]) if transposed else own
+    product = op.matmul(op.reshape(x, [rows, 1, depth]), own, str(x.ty.dtype))
+    return op.reshape(product, [rows, w.ty.shape[1 if transposed else 2]])
+
+
+def gated(x, w, ends, scale):
+    both = grouped(x, w, ends)
+    half = w.ty.shape[1] // 2
+    gate, up = (op.strided_slice(both, [1], [at], [at + half]) for at in (0, half))
+    return op.nn.relu(gate) * scale - up
+
+
+def edges_of(rng, rows, groups):
+    """Spread; in a few groups; all in one; and ends outside the rows."""
+    spread = np.sort(rng.integers(0, rows + 1, groups))
+    yield spread
+    yield np.sort(rng.choice(spread[:: max(groups // 3, 1)], groups))
+    yield np.where(np.arange(groups) < groups // 2, 0, rows)
+    yield 3 * spread - rows
+
+
+def check(runner, rows, groups, n, k, dtype="float16", transposed=True, is_gated=False):
+    rng = np.random.default_rng(rows)
+    x, w, scale = (rng.integers(-1, 2, s) for s in [(rows, k), (groups, n, k), (rows, 1)])
+    stored = np.ascontiguousarray(w if transposed else w.mT).astype(dtype)
+    for ends in edges_of(rng, rows, groups):
+        parts = np.split(x.astype("float32"), ends[:-1].clip(0, rows))
+        wanted = np.concatenate([a @ b.T.astype("float32") for a, b in zip(parts, w, strict=True)])
+        if is_gated:
+            wanted = wanted[:, : n // 2].clip(0) * scale - wanted[:, n // 2 :]
+        others = [scale.astype(dtype)] * is_gated
+        (got,) = runner(x.astype(dtype), stored, ends.astype("int32"), *others)
+        np.testing.assert_array_equal(got.astype("float32"), wanted)
+
+
+def model(rows, groups, n, k, dtype="float16", transposed=True, is_gated=False):
+    weights = (groups, n, k) if transposed else (groups, k, n)
+    params = [(rows, k, dtype), (*weights, dtype), (groups, "int32")]
+    if is_gated:
+        return module(gated, *params, (rows, 1, dtype))
+    return module(lambda x, w, ends: grouped(x, w, ends, transposed), *params)
+
+
+CASES = {
+    "one row": (1, 5, 40, 72),
+    "one group": (37, 1, 40, 72),
+    "odd sizes": (90, 7, 37, 45),
+    "odd width": (300, 3, 37, 72, "bfloat16"),
+    "fp32": (150, 5, 40, 36, "float32"),
+    "weights by columns": (700, 4, 136, 200, "bfloat16", False),
+    "gated": (50, 40, 272, 136, "bfloat16", True, True),
+}
+
+
+@pytest.mark.parametrize("target", both("sm_90a"))
+@pytest.mark.parametrize("name", CASES)
+def test_values(name, target):
+    mod = model(*CASES[name])
+    spec = only_spec(mod)
+    assert isinstance(spec, GroupedSpec)
+    assert spec.products == 1 + (name == "gated")
+    assert spec_from_json(to_json(spec)) == spec
+    checked_partition(mod)
+    check_specs(mod)
+    check(Runner(byoc.compile(mod, target)), *CASES[name])
+
+
+def test_open_sizes():
+    mod = model("rows", "groups", 24, 16)
+    assert isinstance(only_spec(mod), GroupedSpec)
+    runner = Runner(byoc.compile(mod, "cpu"))
+    for rows, groups in [(0, 2), (1, 1), (33, 4)]:
+        check(runner, rows, groups, 24, 16)
+
+
+KERNELS = [
+    Kernel("swapped", 16, 64),
+    Kernel("single", 64, 64),
+    Kernel("pingpong", 64, 64),
+    Kernel("cooperative", 256, 64),
+    Kernel("multistage", 64, 32),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.schedule)
+def test_each_schedule_at_any_size(kernel, monkeypatch):
+    def plan(spec, arch):
+        return always(Choice(kernel, kernel.most_stages(spec)))
+
+    monkeypatch.setattr(family, "plan", plan)
+    runner = Runner(byoc.compile(model("rows", "groups", 272, 136, is_gated=True), "sm_90a"))
+    for rows, groups in [(0, 2), (1, 3), (9, 130), (257, 1), (1000, 33), (12_000, 70)]:
+        check(runner, rows, groups, 272, 136, is_gated=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("is_picked", [False, True])
+def test_the_kernels_compile(is_picked, arch):
+    by_row = module(picked, (21, 72), (5, 136, 72), (21, "int64"))
+    library = source_of(by_row if is_picked else model(*CASES["gated"]), arch)
+    entries = tvm_ffi.load_module(str(library.link_job(shared=True).run()))
+    assert all(map(entries.implements_function, library.entries))
+
+
+def test_the_tile_follows_the_rows_of_a_group():
+    def tile_m(rows):
+        ((_, choice),) = family.plan(only_spec(model(rows, 128, 1536, 2048)), "sm_90a").choices
+        return choice.kernel.tile_m
+
+    assert tile_m(512) <= 16 < 128 <= tile_m(65536)
+
+
+def picked(x, w, groups):
+    """With the weights on the left, as Transformers has it."""
+    return op.squeeze(op.matmul(op.take(w, groups, 0, "fast"), op.expand_dims(x, 2)), 2)
+
+
+@pytest.mark.parametrize("target", [*both("sm_90a"), pytest.param("sm_80", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "int32"), (21, "int32"), (300, "int64")])
+def test_rows_that_pick_their_groups(rows, dtype, target):
+    mod = module(picked, (rows, 72), (5, 136, 72), (rows, dtype))
+    assert only_spec(mod).is_picked
+    rng, runner = np.random.default_rng(0), Runner(byoc.compile(mod, target))
+    x, w = (rng.integers(-2, 3, shape).astype("float16") for shape in [(rows, 72), (5, 136, 72)])
+    groups = rng.integers(0, 5, rows, dtype)
+    np.testing.assert_array_equal(runner(x, w, groups)[0], np.einsum("rnk,rk->rn", w[groups], x))
+    if target == "cpu":
+        with pytest.raises((IndexError, byoc.ByocError), match="out of range"):
+            runner(x, w, groups + 5)
+
+
+def test_ends_that_decrease_are_an_error():
+    runner = Runner(byoc.compile(model(6, 3, 8, 8), "cpu"))
+    x, w = np.ones((6, 8), "float16"), np.ones((3, 8, 8), "float16")
+    with pytest.raises(byoc.ByocError, match="must not decrease"):
+        runner(x, w, np.array([4, 2, 6], "int32"))
+
+
+def test_another_look_up_keeps_its_meaning():
+    mod = module(
+        lambda x, w, ends: grouped(x, w, ends, mode="wrap"), (4, 8), (2, 8, 8), (2, "int32")
+    )
+    x, w = np.ones((4, 8), "float16"), np.arange(2, dtype="float16").repeat(64).reshape(2, 8, 8)
+    (got,) = Runner(byoc.compile(mod, "cpu"))(x, w, np.array([1, 3], "int32"))
+    np.testing.assert_array_equal(got[:, 0], [0, 8, 8, 0])
