@@ -96,7 +96,7 @@ def test_only_small_sorts_are_ours(device):
     def top(x):
         return x.topk(3)
 
-    x = torch.rand(5, 70).argsort().to(device, torch.bfloat16)
+    x = torch.rand(5, 70).argsort().to(device, torch.float32)
     assert_same(tuple(compiled(top)(x)), tuple(top(x)))
     assert not left_to_pytorch(compiled(top), x)
     assert left_to_pytorch(compiled(top, False), randn(2, 600, device=device))

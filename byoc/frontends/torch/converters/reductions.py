@@ -125,7 +125,9 @@ def _routes(site: Site, dim: int) -> bool:
     """
     x = site.call.args[0]
     if site.name == "topk":
-        return isinstance(x.shape[dim], int) and x.shape[dim] <= _MOST_EXPERTS
+        # Narrower types often have ties, among which PyTorch's kernels choose otherwise.
+        is_scores = site.dtype == "float32" and x.ndim == 2 and dim % 2 == 1
+        return is_scores and isinstance(x.shape[1], int) and x.shape[1] <= _MOST_EXPERTS
     if site.name != "sort" or x.ndim != 1 or x.dtype.is_floating_point:
         return False
     count = x.shape[0] if isinstance(x.shape[0], int) else x.shape[0].node.hint

@@ -114,7 +114,8 @@ struct Picked : PickedParams {
     const int64_t group =
         wide ? static_cast<const int64_t*>(picks)[row] : static_cast<const int*>(picks)[row];
     if (group < 0 || group >= groups) __trap();
-    return {OwnRows::as_batch(row, 1), 0, max(min(row, rows - TileM), 0), index * TileN, int(group)};
+    const int first = max(min(row, rows - TileM), 0);
+    return {OwnRows::as_batch(row, 1), 0, first, index * TileN, int(group)};
   }
 
   template <class Params>
