@@ -9,6 +9,7 @@ from . import (
     attention,
     batch_norm,
     decodes,
+    experts,
     key_bounds,
     layout,
     long_rows,
@@ -26,6 +27,7 @@ _PASSES = (
     (norms, {"nn.layer_norm", "nn.rms_norm"}),
     (decodes, {"matmul"}),
     (batch_norm, {"matmul", *CONVOLUTIONS}),
+    (experts, {"matmul"}),
 )
 
 
