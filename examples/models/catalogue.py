@@ -209,7 +209,7 @@ _VISION = {
     "cvt": Model(
         "CvtForImageClassification",
         _images(32, 224, num_labels=1000),
-        _images(2, 64, embed_dim=[32, 32, 64], num_heads=[1, 1, 2], depth=[1, 1, 1], num_labels=10),
+        _images(2, 64, embed_dim=[32, 32, 64], num_heads=[1, 1, 2], depth=[1, 2, 3], num_labels=10),
         attention="eager",
     ),
 }  # fmt: skip

@@ -5,7 +5,7 @@ import re
 from byoc.codegen.toolchain.compilers import INCLUDE_DIR
 
 SHARED = {"common", "host", "sm80", "sm90"}
-BUILT_ON_THE_GEMM = {"conv", "collective"}
+BUILT_ON_THE_GEMM = {"conv", "experts", "collective"}
 
 
 def test_a_header_includes_only_shared_ones_and_its_own_familys():
