@@ -198,6 +198,7 @@ class Layout:
     modes: Modes
 
     @staticmethod
+    @functools.lru_cache(maxsize=1024)
     def contiguous(shape: Shape) -> "Layout":
         return Layout(shape, coalesce([Mode(product(shape), ONE)]))
 
@@ -229,19 +230,28 @@ class Layout:
         return Layout(shape, self.modes)
 
     def permute(self, order: Sequence[int]) -> "Layout":
-        axes = self.axes()
-        modes = coalesce(mode for axis in order for mode in axes[axis])
-        return Layout(tuple(self.shape[axis] for axis in order), modes)
+        return _permuted(self, tuple(order))
 
     def broadcast(self, shape: Shape) -> "Layout":
-        if shape == self.shape:
-            return self
-        padded = Layout((ONE,) * (len(shape) - len(self.shape)) + self.shape, self.modes)
-        modes: list[Mode] = []
-        for have, want, axis in zip(padded.shape, shape, padded.axes(), strict=True):
-            if have not in (want, ONE):
-                raise Unsupported(
-                    "two sizes of a broadcast cannot be shown to be equal", Cause.SYMBOLIC_SIZE
-                )
-            modes += axis if have == want else [Mode(want, ZERO)]
-        return Layout(shape, coalesce(modes))
+        return self if shape == self.shape else _broadcast(self, shape)
+
+
+# A model's layers repeat their views.
+@functools.lru_cache(maxsize=1024)
+def _permuted(layout: Layout, order: tuple[int, ...]) -> Layout:
+    axes = layout.axes()
+    modes = coalesce(mode for axis in order for mode in axes[axis])
+    return Layout(tuple(layout.shape[axis] for axis in order), modes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _broadcast(layout: Layout, shape: Shape) -> Layout:
+    padded = Layout((ONE,) * (len(shape) - len(layout.shape)) + layout.shape, layout.modes)
+    modes: list[Mode] = []
+    for have, want, axis in zip(padded.shape, shape, padded.axes(), strict=True):
+        if have not in (want, ONE):
+            raise Unsupported(
+                "two sizes of a broadcast cannot be shown to be equal", Cause.SYMBOLIC_SIZE
+            )
+        modes += axis if have == want else [Mode(want, ZERO)]
+    return Layout(shape, coalesce(modes))

@@ -1,5 +1,6 @@
 """How a kernel reaches one of attention's tensors."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -28,14 +29,14 @@ class Access(NamedTuple):
         return View(tensor, self.offset, self.batch, self.row_stride, self.column_stride)
 
 
-def _access(feed: Feed, window: Window, arrange: Callable[[Layout], Layout]) -> Access | None:
-    layout = arrange(window.layout)
+@functools.lru_cache(maxsize=1024)  # a model's layers repeat their operands
+def _matrices(layout: Layout) -> tuple[Modes, Size, Size, Size, Size] | None:
     *outer, rows, columns = layout.shape
     batch, *axes = layout.reshape((product(outer), rows, columns)).axes()
     if any(len(modes) > 1 for modes in axes):
         return None
     row_stride, column_stride = (modes[0].stride if modes else ZERO for modes in axes)
-    return Access(feed, window.offset, batch, rows, columns, row_stride, column_stride)
+    return batch, rows, columns, row_stride, column_stride
 
 
 def accesses(
@@ -51,13 +52,13 @@ def accesses(
         except Unsupported:
             continue
         try:
-            access = _access(feed, window, arrange)
+            matrices = _matrices(arrange(window.layout))
         except Unsupported as reason:
             failure = failure and reason
             continue
-        if access:
+        if matrices:
             failure = None
-            yield access
+            yield Access(feed, window.offset, *matrices)
     if failure:
         raise failure
 

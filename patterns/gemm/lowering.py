@@ -1,12 +1,24 @@
 """Builds the spec of a region of matmuls from its operators."""
 
+import functools
 from collections.abc import Container
 from typing import NamedTuple
 
 from ...codegen.errors import Cause, Unsupported
 from ...codegen.expr.dtypes import DTYPES, FP8
 from ...codegen.expr.scalars import Epilogue
-from ...codegen.expr.sizes import ONE, ZERO, Layout, Mode, Modes, Size, coalesce, product, varies
+from ...codegen.expr.sizes import (
+    ONE,
+    ZERO,
+    Layout,
+    Mode,
+    Modes,
+    Shape,
+    Size,
+    coalesce,
+    product,
+    varies,
+)
 from ...codegen.gemm.spec import GemmSpec, Matrix, Operand, Output
 from ...codegen.spec import with_readable_symbols
 from ..graph.elementwise import lower_epilogue
@@ -41,14 +53,19 @@ def _extent(modes: Modes) -> Size:
 
 def side_of(matmul: Node, position: int, chain: list[Node]) -> Side:
     """Operand `position` as read from the end of `chain`; raises Unsupported if no kernel can."""
-    ranks = [len(known_shape(arg)) for arg in matmul.args]
-    result = known_shape(matmul)
-    batch = result[: len(result) - sum(rank > 1 for rank in ranks)]
+    left, right, result = map(known_shape, (*matmul.args, matmul))
+    batch = result[: len(result) - (len(left) > 1) - (len(right) > 1)]
     for link in chain[:-1]:
         cast = (link.args[0].dtype, link.dtype)
         if link.op == "astype" and cast[0] != cast[1] and cast not in _SKIPPED_CASTS:
             raise Unsupported(f"no kernel casts {cast[0]} to {cast[1]} in front of a matmul")
-    layout = layout_of(chain)
+    if (modes := _side_modes(layout_of(chain), position, batch)) is None:
+        raise Unsupported(f"{chain[0].name} is contiguous along neither of its last two axes")
+    return Side(chain[-1], *modes)
+
+
+@functools.lru_cache(maxsize=1024)  # a model's layers repeat their operands
+def _side_modes(layout: Layout, position: int, batch: Shape) -> tuple[Modes, Modes, Modes] | None:
     if len(layout.shape) == 1:
         layout = layout.reshape((*layout.shape, ONE) if position else (ONE, *layout.shape))
     *outer, rows, columns = layout.broadcast(batch + layout.shape[-2:]).axes()
@@ -56,8 +73,8 @@ def side_of(matmul: Node, position: int, chain: list[Node]) -> Side:
     strides = [mode.stride for mode in (*extent, *depth)]
     strided_twice = len(strides) == 2 and ONE not in strides
     if len(extent) > 1 or len(depth) > 1 or ZERO in strides or strided_twice:
-        raise Unsupported(f"{chain[0].name} is contiguous along neither of its last two axes")
-    return Side(chain[-1], coalesce(mode for axis in outer for mode in axis), extent, depth)
+        return None
+    return coalesce(mode for axis in outer for mode in axis), extent, depth
 
 
 def _matrix(side: Side, table: TensorTable) -> Matrix:
