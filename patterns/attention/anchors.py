@@ -9,7 +9,7 @@ from ..graph.nodes import Node
 from ..graph.views import RESHAPES, VIEWS
 from ..region import known_shape
 from .feeds import Feed, Usable, has_static_arguments, scaling
-from .forms import LONGEST_PATH, Form, Leeway, MaskUse, Port, Steps, is_float_cast
+from .forms import LONGEST_PATH, Form, Leeway, MaskUse, Port, Steps, is_float_cast, keeps_order
 from .guards import add_guard
 from .scores import add_path, narrow, path_from_product
 from .steps import is_computed
@@ -63,6 +63,7 @@ def _path_to_product(node: Node, steps_left: int = LONGEST_PATH) -> list[Node] |
         if user.op == "matmul" and user.args[0] is node:
             return [node, user]
         passes = user.op in (*RESHAPES, "broadcast_to", "strided_slice") or is_float_cast(user)
+        passes = passes or (user.op == "permute_dims" and keeps_order(user))
         guards = user.op == "where" and node in user.args[1:]
         if (passes or guards) and (rest := _path_to_product(user, steps_left - 1)):
             return [node, *rest]

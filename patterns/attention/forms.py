@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...codegen.attention.spec import EVERY_KEY, FLOATS, Band, Causal, Guard
-from ...codegen.expr.sizes import Layout, Shape, product
+from ...codegen.expr.sizes import ONE, Layout, Shape, product
 from ..graph.nodes import Node
-from ..graph.views import RESHAPES
+from ..graph.views import RESHAPES, permutation
 from ..region import known_shape
 from .feeds import Feed, has_static_arguments
 
@@ -78,6 +78,10 @@ def keeps_order(node: Node) -> bool:
     if node.op == "broadcast_to":
         sizes = (product(known_shape(tensor)) for tensor in (node, node.args[0]))
         return has_static_arguments(node) and next(sizes) == next(sizes)
+    if node.op == "permute_dims" and node.shape is not None:
+        # An einsum moves its axes of one element about.
+        axes = [axis for axis, n in zip(permutation(node), node.shape, strict=True) if n != ONE]
+        return axes == sorted(axes)
     return node.op in RESHAPES and has_static_arguments(node)
 
 
