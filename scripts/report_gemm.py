@@ -13,18 +13,21 @@ _PLOT_TOP = 2.0
 def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib import pyplot
 
-    peers = {"plain": "cuBLAS", "fused": "cuBLASLt or torch.compile", "fp8": "torch._scaled_mm"}
+    peers = {"plain": "cuBLAS", "fused": "cuBLASLt", "fp8": "torch._scaled_mm"}
     figure, panels = pyplot.subplots(1, 3, figsize=(11, 3.6), sharey=True, layout="constrained")
     for panel, (suite, peer) in zip(panels, peers.items(), strict=True):
         rows = results["suites"][suite]
-        for mode, marker in zip(OURS, "xo", strict=True):
+        modes = [mode for mode in OURS if mode in rows[0]["times"]]
+        for mode, marker in zip(modes, "xo", strict=False):
             times = [row["times"][mode] for row in rows]
             speeds = [min(speed(row, mode), _PLOT_TOP) for row in rows]
             panel.scatter(times, speeds, 18, marker=marker, label=mode)
-        best = max(rows, key=lambda row: speed(row, "tuned"))
-        if speed(best, "tuned") > _PLOT_TOP:
-            text = f"{best['work']['label']}: {speed(best, 'tuned'):.1f}  "
-            panel.annotate(text, (best["times"]["tuned"], _PLOT_TOP), ha="right", va="center")
+        last = modes[-1]
+        best = max(rows, key=lambda row: speed(row, last))
+        if speed(best, last) > _PLOT_TOP:
+            text = f"{best['work']['label']}: {speed(best, last):.1f}  "
+            panel.annotate(text, (best["times"][last], _PLOT_TOP), ha="right", va="center")
+        peer += " or torch.compile" * ("torch.compile" in rows[0]["times"])
         panel.axhline(1, color="grey", linewidth=0.8, zorder=0)
         panel.set(xscale="log", xlabel="our microseconds", title=f"{suite}, beside {peer}")
     panels[0].set_ylabel(f"speed over the peer's, {results['card']}")
