@@ -172,8 +172,13 @@ class TensorTable:
         return self._numbers[node]
 
     def stand_in(self, node: Node, tensor: Node) -> int:
-        """Give `node` a new number, under which the entry point finds `tensor`."""
+        """Give `node` a new number, under which the entry point finds `tensor`.
+
+        A value that the kernel computes keeps its one number.
+        """
         argument = self._arguments.get(tensor)
+        if argument is None and tensor.op != "constant" and tensor in self._numbers:
+            return self._numbers.setdefault(node, self._numbers[tensor])
         if argument is None and tensor.op != "constant":
             raise Unsupported(f"no kernel computes {tensor.op} in front of this operator")
         data = tensor.value.value.numpy().tobytes() if argument is None else None

@@ -16,15 +16,24 @@ class _Grouped(Scheduler):
         return "groups"
 
 
-def emit(spec: GroupedSpec, plan: Plan, arch: str) -> RegionCode:
-    kind, members = "Grouped", ["{}", f"t{spec.table}", spec.groups]
+def scheduler_of(spec: GroupedSpec) -> str:
+    return "Picked" if spec.is_picked else "Grouped"
+
+
+def problem_statements(spec: GroupedSpec) -> list[str]:
+    """They declare `groups` too."""
+    members = ["{}", f"t{spec.table}", spec.groups]
     if spec.is_picked:
-        kind, members = "Picked", [*members, int(spec.tensors[spec.table].dtype == "int64")]
+        members.append(int(spec.tensors[spec.table].dtype == "int64"))
     *problem, last = gemm.problem_statements(spec)
-    statements = [
-        f"const byoc::{kind} groups{braces(members)};",
+    return [
+        f"const byoc::{scheduler_of(spec)} groups{braces(members)};",
         *problem,
         last.removesuffix("};") + ", .uneven = true};",
     ]
+
+
+def emit(spec: GroupedSpec, plan: Plan, arch: str) -> RegionCode:
+    kind = scheduler_of(spec)
     policies = Policies(kind.lower(), _Grouped(kind, _FOLDER), Source("GroupedRows", _FOLDER))
-    return gemm.emit(spec, plan, arch, policies, statements)
+    return gemm.emit(spec, plan, arch, policies, problem_statements(spec))

@@ -30,6 +30,7 @@ DTYPES = {
 # Only pointwise kernels compute in 64 bits.
 EPILOGUE_DTYPES = DTYPES.keys() - {"int64"}
 FP8 = ("float8_e4m3fn", "float8_e5m2")
+CODES = ("int8", "uint8", *FP8)  # what values are quantised to
 
 
 def numpy_type(dtype: str) -> np.dtype:

@@ -6,17 +6,19 @@ from contextlib import suppress
 from tvm.relax.dpl import is_op, wildcard
 
 from ...codegen.errors import Cause, Unsupported
-from ...codegen.expr.sizes import ONE
+from ...codegen.expr.sizes import ONE, product
 from ..entry import PatternRegistryEntry
+from ..gemm.entries import PACKED
 from ..gemm.halves import halves_of
 from ..gemm.lowering import side_of
+from ..gemm.packed import expression_behind, with_expressions
 from ..graph.growth import largest_region, usable_chains
 from ..graph.nodes import Node
 from ..graph.views import VIEWS
 from ..match import Match
 from ..offers import first_that_fits
 from ..region import Region, in_order, known_shape
-from .lowering import lookup_of, lower_grouped
+from .lowering import lookup_of, lower_experts
 
 
 def _up_to_matmul(take: Node) -> list[Node]:
@@ -33,7 +35,7 @@ def _up_to_matmul(take: Node) -> list[Node]:
     return trunk
 
 
-def _offers(match: Match) -> Iterator[Region]:
+def _dense(match: Match) -> Iterator[Region]:
     lookup, (*trunk, matmul) = lookup_of(match.root), _up_to_matmul(match.root)
 
     def attempt(chain: list[Node]) -> None:
@@ -47,8 +49,21 @@ def _offers(match: Match) -> Iterator[Region]:
     if halves := halves_of(matmul):
         with suppress(Unsupported):
             anchors, both = in_order(halves.columns), [*trunk, *halves.trunk]
-            yield largest_region(match.name, anchors, views, halves.width, lower_grouped, both)
-    yield largest_region(match.name, [matmul], views, known_shape(matmul)[-1], lower_grouped, trunk)
+            yield largest_region(match.name, anchors, views, halves.width, lower_experts, both)
+    yield largest_region(match.name, [matmul], views, known_shape(matmul)[-1], lower_experts, trunk)
+
+
+def _offers(match: Match) -> Iterator[Region]:
+    """Each region, and ahead of it the same with the operators that make packed weights."""
+    weights, takes_packed = match.root.args[0], any(e.name == PACKED for e in match.entries)
+    for region in _dense(match):
+        count = product(known_shape(weights)).factor
+        if takes_packed and (steps := expression_behind(weights, count, match.root.segment)):
+            try:
+                yield with_expressions(region, steps).lowered(lower_experts)
+            except Unsupported as reason:
+                region.notes.append(f"its weights are expanded in front: {reason}")
+        yield region
 
 
 _ARGS = {"weights": wildcard(), "groups": wildcard()}
@@ -57,7 +72,7 @@ ENTRIES = (
         "cutlass.matmul_grouped",
         is_op("relax.take")(*_ARGS.values()),
         _ARGS,
-        first_that_fits(_offers, lower_grouped),
-        lower=lower_grouped,
+        first_that_fits(_offers, lower_experts),
+        lower=lower_experts,
     ),
 )

@@ -7,9 +7,12 @@ rows that are sorted by group, `groups` is `bucketize(arange(rows), ends, right=
 from dataclasses import replace
 
 from ...codegen.errors import Cause, Unsupported
+from ...codegen.experts.packed import PackedGroupsSpec
 from ...codegen.experts.spec import GroupedSpec
 from ...codegen.expr.sizes import ONE, ZERO, Mode, Modes, Size, product
+from ...codegen.spec import Spec
 from ..gemm.lowering import lower_gemm
+from ..gemm.packed import as_if_dense, with_decodes
 from ..graph.nodes import Node
 from ..graph.views import chain_within
 from ..region import Region, TensorTable, known_shape
@@ -39,12 +42,17 @@ def _stride(modes: Modes, rows: Size, single: Size) -> Size:
     return modes[0].stride
 
 
-def lower_grouped(region: Region, table: TensorTable) -> GroupedSpec:
-    """As a batch of one row each, whose weights then become the stored ones."""
+def _take_in(region: Region) -> Node:
     matmuls = [node for node in region.core if node.op == "matmul"]
     take = chain_within(matmuls[0].args[1], region.nodes)[-1] if len(matmuls) == 1 else None
     if take is None or take.op != "take" or take not in region.core:
         raise Unsupported("it is no single matmul by weights that are looked up", Cause.OTHER_FORM)
+    return take
+
+
+def lower_grouped(region: Region, table: TensorTable) -> GroupedSpec:
+    """As a batch of one row each, whose weights then become the stored ones."""
+    take, matmul = _take_in(region), next(node for node in region.core if node.op == "matmul")
     lookup = lookup_of(take)
     if not set(lookup).issubset(region.nodes):
         raise Unsupported("the rows' groups are found outside the region", Cause.OTHER_FORM)
@@ -57,7 +65,7 @@ def lower_grouped(region: Region, table: TensorTable) -> GroupedSpec:
     gemm = lower_gemm(Region(region.name, core, region.outputs, copies), table)
     rows, (groups, *matrix), (output,) = gemm.batch, gemm.tensors[stored].shape, gemm.outputs
     is_row = gemm.m == ONE and gemm.a.k_major and gemm.a.tensor != stored
-    if not is_row or known_shape(matmuls[0].args[1])[:-2] != known_shape(take)[:1]:
+    if not is_row or known_shape(matmul.args[1])[:-2] != known_shape(take)[:1]:
         raise Unsupported("each matrix must meet one contiguous row", Cause.LAYOUT)
     each = product(matrix)
     if any(_stride(weight.batch, rows, each) != each for weight in output.weights):
@@ -69,3 +77,12 @@ def lower_grouped(region: Region, table: TensorTable) -> GroupedSpec:
     outputs = (replace(output, weights=weights),)
     gemm = replace(gemm, batch=ONE, m=rows, a=a, outputs=outputs)
     return GroupedSpec(table=routes, is_picked=not lookup, **vars(gemm))
+
+
+def lower_experts(region: Region, table: TensorTable) -> Spec:
+    """Weights that the region computes itself are packed ones."""
+    take = _take_in(region)
+    if (weights := take.args[0]) not in region.nodes:
+        return lower_grouped(region, table)
+    gemm, numbered = as_if_dense(region, table, [weights], lower_grouped)
+    return with_decodes(PackedGroupsSpec, region, table, gemm, numbered)

@@ -204,6 +204,20 @@ template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, simulator::current ^ distance);
 }
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, int distance) {
+  const int lane = simulator::current % 32;
+  return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
+}
+inline unsigned __reduce_add_sync(unsigned mask, unsigned value) {
+  for (int distance = 1; distance < 32; distance *= 2)
+    value += __shfl_xor_sync(mask, value, distance);
+  return value;
+}
+inline unsigned __ballot_sync(unsigned mask, bool holds) {
+  return __reduce_add_sync(mask, unsigned(holds) << simulator::current % 32);
+}
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 namespace simulator {
 
@@ -229,7 +243,10 @@ inline void __assertfail(const char* message, const char*, unsigned, const char*
   simulator::failure = std::string("IndexError: ") + message;
   simulator::stop_at(simulator::State::kDone);
 }
-inline void __trap() {}
+inline void __trap() {
+  simulator::failure = "RuntimeError: the kernel stopped itself";
+  simulator::stop_at(simulator::State::kDone);
+}
 
 namespace byoc {
 

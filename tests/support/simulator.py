@@ -42,6 +42,8 @@ STAND_INS = {
         r"auto* \2 = reinterpret_cast<\1*>(simulator::dynamic_shared);"
     ),
     r"#include <cuda.*": "",
+    # A scheduler's two sides have one name, and here they meet in one file.
+    r"(struct (Grouped|Picked)(?= : \2Params)|BYOC_PACKED_GROUPS\(\w+, byoc::\w+)": r"\1OnDevice",
     r"call\.data\((\d+),.*\);": r"call.data(\1);",
 }
 

@@ -21,8 +21,13 @@ def _refined(program: Program) -> Program:
     return replace(program, kept=tuple(loops.kept), accesses=tuple(loops.accesses))
 
 
-def evaluate(spec: PackedSpec, arrays: Sequence[np.ndarray], symbols: Sequence[int]) -> None:
+def with_dense_weights(spec: PackedSpec, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The tensors of its `gemm`."""
     dense = (np.empty(tensor.sizes(), numpy_type(tensor.dtype)) for tensor in spec.dense)
     arrays, programs = [*arrays[: len(spec.tensors)], *dense], tuple(map(_refined, spec.decodes))
-    evaluate_pointwise(PointwiseSpec(spec.gemm.tensors, 0, programs, ()), arrays, symbols)
-    evaluate_dense(spec.gemm, arrays, symbols)
+    evaluate_pointwise(PointwiseSpec(spec.gemm.tensors, 0, programs, ()), arrays, ())
+    return arrays
+
+
+def evaluate(spec: PackedSpec, arrays: Sequence[np.ndarray], symbols: Sequence[int]) -> None:
+    evaluate_dense(spec.gemm, with_dense_weights(spec, arrays), symbols)

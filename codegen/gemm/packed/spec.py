@@ -38,11 +38,15 @@ class PackedSpec(Spec):
         return [tensor for tensor in dict.fromkeys(read) if tensor is not None]
 
     @property
+    def most_register_rows(self) -> int:
+        return 64 // self.gemm.element_bytes
+
+    @property
     def register_rows(self) -> int:
         """Up to so many rows, the weights exist only in registers. Each tile of rows decodes."""
         gemm = self.gemm
         aligned = gemm.k.factor % 8 == gemm.a.leading.factor % 8 == 0
-        most = 64 // gemm.element_bytes
+        most = self.most_register_rows
         suits = aligned and gemm.a.k_major and gemm.batch == ONE
         return most if suits and (gemm.m.symbols or gemm.m.factor <= most) else 0
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import tvm_ffi
-from tvm.relax import op
 
 import byoc
 from byoc.codegen.experts import family
@@ -14,32 +13,8 @@ from byoc.codegen.gemm.plan import always
 from byoc.codegen.spec import to_json
 from byoc.runner import Runner
 from tests.support.devices import both
+from tests.support.experts import edges_of, gated, grouped, picked
 from tests.support.graphs import check_specs, checked_partition, module, only_spec, source_of
-
-
-def grouped(x, w, ends, transposed=True, mode="clip"):
-    rows, depth = list(x.ty.shape.values)
-    groups = op.bucketize(op.arange(0, rows, 1, "int32"), ends, right=True)
-    own = op.take(w, groups, 0, mode)
-    own = op.permute_dims(own, [0, 2, 1]) if transposed else own
-    product = op.matmul(op.reshape(x, [rows, 1, depth]), own, str(x.ty.dtype))
-    return op.reshape(product, [rows, w.ty.shape[1 if transposed else 2]])
-
-
-def gated(x, w, ends, scale):
-    both = grouped(x, w, ends)
-    half = w.ty.shape[1] // 2
-    gate, up = (op.strided_slice(both, [1], [at], [at + half]) for at in (0, half))
-    return op.nn.relu(gate) * scale - up
-
-
-def edges_of(rng, rows, groups):
-    """Spread; in a few groups; all in one; and ends outside the rows."""
-    spread = np.sort(rng.integers(0, rows + 1, groups))
-    yield spread
-    yield np.sort(rng.choice(spread[:: max(groups // 3, 1)], groups))
-    yield np.where(np.arange(groups) < groups // 2, 0, rows)
-    yield 3 * spread - rows
 
 
 def check(runner, rows, groups, n, k, dtype="float16", transposed=True, is_gated=False):
@@ -132,11 +107,6 @@ def test_the_tile_follows_the_rows_of_a_group():
         return choice.kernel.tile_m
 
     assert tile_m(512) <= 16 < 128 <= tile_m(65536)
-
-
-def picked(x, w, groups):
-    """With the weights on the left, as Transformers has it."""
-    return op.squeeze(op.matmul(op.take(w, groups, 0, "fast"), op.expand_dims(x, 2)), 2)
 
 
 @pytest.mark.parametrize("target", [*both("sm_90a"), pytest.param("sm_80", marks=pytest.mark.gpu)])

@@ -15,6 +15,10 @@ struct OwnRows : OwnRowsParams {
     return count * kPeriod + start % kPeriod;
   }
 
+  // The first of them, and their end. The tile starts at `row`.
+  BYOC_DEVICE static int first(uint32_t batch, int row) { return row + (batch - row) % kPeriod; }
+  BYOC_DEVICE static int end(uint32_t batch, int row) { return first(batch, row) + batch / kPeriod; }
+
   BYOC_DEVICE Place place(uint32_t batch, int row) const {
     return {(row - batch) % kPeriod < batch / kPeriod ? row : -1, 0};
   }

@@ -80,16 +80,14 @@ BYOC_DEVICE Tile sum_own_tile(const Params& p, int first_row, int index,
   return tile;
 }
 
-template <class Config, class Epilogue, class... Weights>
-BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
-  constexpr int kTileM = Config::kTileM, kProducts = Epilogue::kProducts, kTileN = 32 / kProducts;
-  __shared__ float sums[Config::kWarps][kTileM][kPitch];
-  // Neighbouring blocks take other rows of the same weights, and find those in L2.
-  const int row_tiles = (p.m + kTileM - 1) / kTileM, first_row = blockIdx.x % row_tiles * kTileM;
-  const Tile tile = sum_own_tile<Config, Epilogue, Weights...>(
-      p, first_row, blockIdx.x / row_tiles, sums[threadIdx.x / 32]);
+// Adds up the warps' sums, and stores the rows ahead of `end`.
+template <class Config, class Epilogue>
+BYOC_DEVICE void finish_tile(const Params& p, const Operand* operands, const Tile& tile,
+                             int first_row, int end,
+                             const float (&sums)[Config::kWarps][Config::kTileM][kPitch]) {
+  constexpr int kProducts = Epilogue::kProducts, kTileN = 32 / kProducts;
   __syncthreads();
-  const int column = threadIdx.x % kTileN, rows = min(kTileM, p.m - first_row);
+  const int column = threadIdx.x % kTileN, rows = min(Config::kTileM, end - first_row);
 #pragma unroll 1
   for (int row = threadIdx.x / kTileN; row < rows; row += 32 * Config::kWarps / kTileN) {
     float products[kProducts] = {};
@@ -99,6 +97,17 @@ BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
     }
     finish_element<Epilogue>(p, operands, tile, first_row + row, tile.column + column, products);
   }
+}
+
+template <class Config, class Epilogue, class... Weights>
+BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
+  constexpr int kTileM = Config::kTileM;
+  __shared__ float sums[Config::kWarps][kTileM][kPitch];
+  // Neighbouring blocks take other rows of the same weights, and find those in L2.
+  const int row_tiles = (p.m + kTileM - 1) / kTileM, first_row = blockIdx.x % row_tiles * kTileM;
+  const Tile tile = sum_own_tile<Config, Epilogue, Weights...>(
+      p, first_row, blockIdx.x / row_tiles, sums[threadIdx.x / 32]);
+  finish_tile<Config, Epilogue>(p, operands, tile, first_row, p.m, sums);
 }
 
 // Writes the dense weights. A warp takes eight runs of 16 lines, so either may be contiguous.
