@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 
 from ...codegen.errors import Unsupported
-from ...codegen.expr.dtypes import DTYPES, is_narrow_float
+from ...codegen.expr.dtypes import CODES, DTYPES, is_narrow_float
 from ...codegen.expr.sizes import ONE, Size, product
 from ...codegen.gemm.spec import MAX_OPERANDS
 from ..conv.reading import CONVOLUTIONS
@@ -100,12 +100,15 @@ def _epilogue_feeders(core: list[Node], n: Size, arithmetic: bool) -> list[Node]
     """The views in front of an epilogue's operands; with `arithmetic`, cheap operators too."""
     feeders: list[Node] = []
     users = [node for node in core if node.op in ELEMENTWISE]
+    of_codes = core[0].op == "matmul" and core[0].args[0].dtype in CODES
     for user in users:
 
         def attempt(chain: list[Node], user: Node = user) -> None:
             known_dtype(chain[-1])
             if any(map(_narrows_a_product, chain[:-1])):
                 raise Unsupported("the cast belongs to another product")
+            if of_codes and any(link.op == "astype" and link.users[1:] for link in chain[:-1]):
+                raise Unsupported("the cast of a scale belongs to the region that quantises by it")
             layout = layout_of(chain).broadcast(known_shape(user))
             if user in core:
                 operand_modes(layout, n)

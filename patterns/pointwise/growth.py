@@ -5,14 +5,14 @@ import math
 from collections.abc import Container, Iterable, Iterator
 
 from ...codegen.errors import Unsupported
-from ...codegen.expr.dtypes import DTYPES
+from ...codegen.expr.dtypes import CODES, DTYPES
 from ...codegen.expr.operators import OPERATORS, Operator, by_relax_name
 from ...codegen.expr.sizes import product
 from ...codegen.pointwise.schedule import TYPICAL_SIZE
 from ..graph.nodes import Graph, Node
 from ..graph.views import RESHAPES, VIEWS
 from ..placement import place_of
-from ..region import Region
+from ..region import Region, readers
 from . import arithmetic, moves, pools, resizes
 from .lowering import REDUCING, RULES, lowered_once
 from .needs import Needs
@@ -99,6 +99,11 @@ class _Growth:
             and any(inner.op not in RESHAPES for inner in self.core)
         )
 
+    def _is_a_scale(self, node: Node) -> bool:
+        """Of the codes that the region makes. Their matmul reads it from memory."""
+        is_cast = self._reduces and self._root.dtype in CODES and node.op == "astype"
+        return is_cast and any(region for _, region in readers(node))
+
     def _joins(self, node: Node) -> bool:
         is_free = node.owner is None and node.segment == self._root.segment
         if not (is_free and is_computable(node)) or node in self._barred:
@@ -125,7 +130,7 @@ class _Growth:
         is_own = not (node.escapes or node.copied)
         if is_own and all(user in self.core and not user.copied for user in node.users):
             self.core.append(node)
-        elif _is_copied(node):
+        elif _is_copied(node) and not (self._is_a_scale(node) and self._can_be_stored(node, ways)):
             self.copies.append(node)
         elif self._can_be_stored(node, ways):
             self.core.append(node)

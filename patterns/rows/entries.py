@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from tvm.relax.dpl import is_op, wildcard
 
-from ...codegen.errors import Unsupported
+from ...codegen.errors import Cause, Unsupported
 from ...codegen.expr.sizes import Size
 from ..entry import PatternRegistryEntry
 from ..gemm.lowering import operand_modes
@@ -19,6 +19,7 @@ from ..match import Match
 from ..offers import first_that_fits
 from ..region import Region, known_dtype, known_shape
 from .lowering import ARGUMENTS, lower_norm, source_of, width_of
+from .quantising import is_only_quantised
 
 
 def _views_before(user: Node, args: list[Node], width: Size) -> list[Node]:
@@ -57,6 +58,9 @@ def _offers(match: Match) -> Iterator[Region]:
     norm, width = match.root, width_of(match.root)
     views = _views_before(norm, list(norm.args), width)
     region = largest_region(match.name, [norm], views, width, lower_norm)
+    reduces = any(entry.name == "cutlass.reduce" for entry in match.entries)
+    if reduces and is_only_quantised(region.outputs[-1], width):
+        raise Unsupported("a reducing region takes it with its quantisation", Cause.OTHER_FORM)
     with suppress(Unsupported):
         yield _with_add(region, norm)
     yield region

@@ -12,12 +12,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from tvm.relax import op
 
 from ....codegen.errors import Unsupported
 from ...building import data_of, dtype_of, is_one, is_tensor
 from .site import Build, Call, Site, converts, dtype_name
 
+_FP8_ROUNDS_TO_LARGEST = 464
 _STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
@@ -298,22 +300,36 @@ def _clamp(site: Site, x: Any, min: Any = None, max: Any = None) -> Any:
     return site.broadcast(x, site.shape)
 
 
-def _does_not_narrow_to_fp8(call: Call, *sources: Any, **_: Any) -> None:
-    source = [arg for arg in sources if torch.is_tensor(arg)][-1]
-    if "float8" in str(call.result.dtype) and source.dtype != call.result.dtype:
-        raise Unsupported("our casts to FP8 saturate, and not all of PyTorch's do")
+def _can_be_cast(call: Call, *sources: Any, **_: Any) -> None:
+    source, dtype = [arg for arg in sources if torch.is_tensor(arg)][-1].dtype, call.result.dtype
+    is_ours = dtype == torch.float8_e4m3fn and source in (torch.half, torch.bfloat16, torch.float)
+    if "float8" in str(dtype) and source != dtype and not is_ours:
+        raise Unsupported(f"our cast from {source} to {dtype} does not overflow as PyTorch's does")
 
 
-@converts(
-    "_to_copy clone lift_fresh_copy prims.clone prims.convert_element_type", _does_not_narrow_to_fp8
-)
+@functools.cache
+def _fp8_overflows_to_nan() -> bool:
+    """Later versions of PyTorch saturate, as we do."""
+    with _disable_current_modes():
+        return bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan())
+
+
+def _cast(site: Site, x: Any) -> Any:
+    if site.dtype == "float8_e4m3fn" != dtype_of(x) and _fp8_overflows_to_nan():
+        x = _operand(site, x, "float32")
+        overflows = op.greater(op.abs(x), site.typed(_FP8_ROUNDS_TO_LARGEST, "float32"))
+        x = site.emit(op.where(overflows, site.typed(math.nan, "float32"), x))
+    return _pointwise(site, _same, [x], site.dtype)
+
+
+@converts("_to_copy clone lift_fresh_copy prims.clone prims.convert_element_type", _can_be_cast)
 def _converted(site: Site, x: Any, *_dtype: Any, **_placement: Any) -> Any:
-    return x if dtype_of(x) == site.dtype else _pointwise(site, _same, [x], site.dtype)
+    return x if dtype_of(x) == site.dtype else _cast(site, x)
 
 
-@converts("copy", _does_not_narrow_to_fp8)
+@converts("copy", _can_be_cast)
 def _copy(site: Site, _destination: Any, source: Any, _non_blocking: bool = False) -> Any:
-    return _pointwise(site, _same, [source], site.dtype)
+    return _cast(site, source)
 
 
 def _filled(value: Any, site: Site, *_: Any, **__: Any) -> Any:
