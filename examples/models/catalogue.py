@@ -343,4 +343,15 @@ _DIFFUSION = {
     ),
 }  # fmt: skip
 
-MODELS = _TEXT | _VISION | _AUDIO | _VIDEO | _DIFFUSION
+_EXPERTS = {
+    f"qwen3-moe-{length}": Model(
+        "Qwen3MoeForCausalLM",
+        _tokens(1, length, num_hidden_layers=2, num_experts=64, head_dim=128),
+        _tokens(1, min(length, 32), **_TINY_DECODER, num_experts=12, moe_intermediate_size=32),
+        torch.bfloat16,
+        UNMASKED,
+    )
+    for length in (1, 1024)
+}
+
+MODELS = _TEXT | _EXPERTS | _VISION | _AUDIO | _VIDEO | _DIFFUSION

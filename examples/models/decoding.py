@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import transformers
 
+from .quantised import quantise
+
 _FIELDS = (
     "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
     "num_key_value_heads", "vocab_size", "tie_word_embeddings",
@@ -15,14 +17,25 @@ _LLAMAS = {
     "1b": (16, 2048, 8192, 32, 8, 128256, True),
     "half-8b": (16, 4096, 14336, 32, 8, 128256, False),
 }
-# The size, the batch and the keys.
+_SIZES = [
+    ("135m", 1, 128), ("135m", 64, 2048), ("1b", 1, 2048), ("1b", 16, 2048), ("1b", 64, 512),
+    ("half-8b", 1, 8192), ("half-8b", 8, 1024),
+]  # fmt: skip
+# The size, the batch, the keys and the variant.
 STEPS = {
-    f"step-{size}-{batch}x{keys}": (size, batch, keys)
-    for size, batch, keys in [
-        ("135m", 1, 128), ("135m", 64, 2048), ("1b", 1, 2048), ("1b", 16, 2048), ("1b", 64, 512),
-        ("half-8b", 1, 8192), ("half-8b", 8, 1024),
-    ]
-}  # fmt: skip
+    f"step-{size}-{batch}x{keys}{variant}": (size, batch, keys, variant)
+    for variant, sizes in [("", _SIZES), ("-grouped", _SIZES), ("-int4", [("half-8b", 1, 8192)])]
+    for size, batch, keys in sizes
+}
+
+
+def _grouped_attention(_: Any, q: Any, k: Any, v: Any, mask: Any, scaling: float, **__: Any) -> Any:
+    """Beside a mask, Transformers' own repeats K and V for each query head."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(q, k, v, mask, scale=scaling, enable_gqa=True).transpose(1, 2), None
+
+
+transformers.AttentionInterface.register("grouped", _grouped_attention)
 
 
 def llama(size: str, device: str) -> Any:
@@ -68,8 +81,13 @@ class Step(torch.nn.Module):
 
 
 def seeded(name: str, tiny: bool, device: str) -> tuple[Step, tuple[Any, ...]]:
-    size, batch, keys = ("tiny", 2, 32) if tiny else STEPS[name]
+    *sizes, variant = STEPS[name]
+    size, batch, keys = ("tiny", 2, 32) if tiny else sizes
     model = llama(size, device)
+    if variant == "-grouped":
+        model.config._attn_implementation = "grouped"
+    if variant == "-int4":
+        quantise(model)
     tokens = torch.randint(model.config.vocab_size, (batch, 1), device=device)
     mask = torch.ones(batch, 1, 1, keys, dtype=torch.bool, device=device)
     return Step(model, batch, keys).eval(), (tokens, torch.full_like(tokens, keys - 1), mask)
