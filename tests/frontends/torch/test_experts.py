@@ -18,12 +18,16 @@ MODELS = {
     "Mixtral": {"num_local_experts": 4},
     "Qwen2Moe": {**QWEN, "shared_expert_intermediate_size": 16},
     "Qwen3Moe": {**QWEN, "head_dim": 16, "norm_topk_prob": True},
-}
+    "DeepseekV3": {
+        "n_routed_experts": 12, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 24,
+        "first_k_dense_replace": 0, "num_key_value_heads": 2, "kv_lora_rank": 16, "q_lora_rank": 16,
+    },
+}  # fmt: skip
 
 
 def language_model(name, way="grouped_mm"):
     settings = {"use_cache": False, "experts_implementation": way}
-    config = getattr(transformers, f"{name}Config")(**SIZES, **MODELS[name], **settings)
+    config = getattr(transformers, f"{name}Config")(**SIZES | MODELS[name], **settings)
     model = getattr(transformers, f"{name}ForCausalLM")(config).eval().requires_grad_(False)
     for weight in model.model.layers[0].mlp.parameters():
         weight.normal_(std=0.2)  # so that the experts' share of the result shows
@@ -37,9 +41,7 @@ def assert_all_is_ours(model, *inputs):
     assert "multiply" in up.operators  # of the gate
 
 
-@pytest.mark.parametrize(
-    ("name", "dynamic"), [("Mixtral", False), ("Qwen2Moe", False), ("Qwen3Moe", True)]
-)
+@pytest.mark.parametrize(("name", "dynamic"), [(name, name == "Qwen3Moe") for name in MODELS])
 def test_a_whole_model(name, dynamic):
     model = language_model(name)
     fast = compiled(model, dynamic)

@@ -11,6 +11,7 @@ from ...building import shape_of
 from .site import Build, Call, Site, converts
 
 _MOST_EXPERTS, _MOST_ROUTED = 512, 1 << 17
+_MOST_IN_A_GROUP = 64  # of experts, where a router first chooses among groups
 
 
 def _axes(x: Any, dim: Any) -> list[int]:
@@ -126,8 +127,9 @@ def _routes(site: Site, dim: int) -> bool:
     x = site.call.args[0]
     if site.name == "topk":
         # Narrower types often have ties, among which PyTorch's kernels choose otherwise.
-        is_scores = site.dtype == "float32" and x.ndim == 2 and dim % 2 == 1
-        return is_scores and isinstance(x.shape[1], int) and x.shape[1] <= _MOST_EXPERTS
+        most = {2: _MOST_EXPERTS, 3: _MOST_IN_A_GROUP}.get(x.ndim)
+        is_scores = most and site.dtype == "float32" and dim % x.ndim == x.ndim - 1
+        return bool(is_scores) and isinstance(x.shape[-1], int) and x.shape[-1] <= most
     if site.name != "sort" or x.ndim != 1 or x.dtype.is_floating_point:
         return False
     count = x.shape[0] if isinstance(x.shape[0], int) else x.shape[0].node.hint
