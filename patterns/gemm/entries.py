@@ -9,8 +9,9 @@ from contextlib import suppress
 from tvm.relax.dpl import is_op, wildcard
 
 from ...codegen.errors import Cause, Unsupported
-from ...codegen.expr.sizes import ONE, Size
+from ...codegen.expr.sizes import ONE, Size, coalesce, product, varies
 from ...codegen.gemm.spec import MAX_WEIGHTS
+from ...codegen.pointwise.schedule import TYPICAL_SIZE
 from ...codegen.spec import Spec
 from ..entry import PatternRegistryEntry
 from ..graph.growth import largest_region, usable_chains
@@ -25,6 +26,7 @@ from .norms import lower_matmuls, norm_before, with_norm
 from .packed import expression_of, lower_packed, with_expressions
 
 _SIBLINGS_TRIED = 6
+_SHORT_RUN, _MANY_RUNS, _WIDE = 32, 64, 256
 PACKED = "cutlass.matmul_packed"
 _Offers = Callable[[Match], Iterator[Region]]
 
@@ -42,7 +44,23 @@ def _operand_views(matmul: Node) -> list[Node]:
         left, right = (
             next((c for c in chains(i) if c[-1].dtype == matmul.args[i].dtype), []) for i in (0, 1)
         )
+    if left[1:] and right and _scatters_rows(matmul, left, right):
+        left = []
     return left[:-1] + right[:-1]
+
+
+def _scatters_rows(matmul: Node, left: list[Node], right: list[Node]) -> bool:
+    """Whether the views leave many short runs of rows, each of which would read the whole weight.
+
+    A copy in front makes them one run.
+    """
+    rows, weight = side_of(matmul, 0, left), side_of(matmul, 1, right)
+    if not rows.batch or varies(weight.batch) or len(coalesce((*rows.batch, *rows.extent))) < 2:
+        return False
+    runs, length = (product(mode.extent for mode in modes) for modes in (rows.batch, rows.extent))
+    is_short = not length.symbols and length.factor <= _SHORT_RUN
+    is_wide = _width(matmul).at(TYPICAL_SIZE) >= _WIDE and left[-1].dtype == left[0].dtype
+    return is_short and is_wide and runs.at(TYPICAL_SIZE) >= _MANY_RUNS
 
 
 def _width(matmul: Node) -> Size:

@@ -127,3 +127,19 @@ def test_what_cannot_join_stays_apart(name):
     (gemm,) = (spec for spec in specs_of(mod) if isinstance(spec, GemmSpec))
     assert gemm.norm is None and gemm.products == 1
     assert_right_values(mod, "cpu", sizes=[{"n": 3}])
+
+
+def in_windows(x, w):
+    """As a vision transformer cuts an image, and without a reshape behind."""
+    return linear(op.permute_dims(x, [0, 2, 1, 3, 4]), w)
+
+
+@pytest.mark.parametrize(
+    ("windows", "wide", "n", "batch"),
+    [(3, 7, 256, 1), (3, 40, 256, 72), (1, 7, 16, 1), (3, 7, 16, 72)],
+)
+def test_many_short_runs_of_rows_are_copied_into_one(windows, wide, n, batch):
+    mod = module(in_windows, (windows, 8, windows, wide, 16), (n, 16))
+    specs = pipeline.partitioned(mod, Options()).specs().values()
+    assert [spec.batch.factor for spec in specs if isinstance(spec, GemmSpec)] == [batch]
+    assert_right_values(mod, "cpu")
