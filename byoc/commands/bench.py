@@ -9,10 +9,11 @@ from ..codegen import gpu
 from ..codegen.errors import ByocError
 from ..compiler import pipeline
 from ..compiler.signature import Parameter, parameters_of
+from ..frontends.files.outputs import output_file
 from ..page import explain_html
 from ..runner import Runner
 from ..timing.stopwatch import Stopwatch
-from .files import Files, output_file
+from .files import Files
 from .inputs import arrays_for
 from .model import gpu_options, loaded
 

@@ -195,10 +195,20 @@ def _parser() -> argparse.ArgumentParser:
 
     build = add("build", "build a library that TVM's runtime loads", "model")
     build.add_argument("-o", "--output", metavar="FILE.so", required=True)
+    build.add_argument(
+        "--weights",
+        metavar="FILE.safetensors",
+        help="write the model's weights to this file, and leave them out of the library",
+    )
     _add_build_options(build, "this GPU", tune=True)
 
     run = add("run", "run a model or a built library", "run", f"{_MODEL_HELP}, or a library (.so)")
     _add_call_options(run)
+    run.add_argument(
+        "--weights",
+        metavar="PATH",
+        help="read the weights from a safetensors file, or a sharded checkpoint's index or folder",
+    )
     run.add_argument(
         "--check", action="store_true", help="compare each region, then the result, with TVM's"
     )

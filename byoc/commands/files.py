@@ -8,14 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..codegen.errors import ByocError
-from ..codegen.toolchain import cache
 from ..codegen.tuning.records import default_path
-
-
-def _is_same_file(first: Path, second: Path) -> bool:
-    if first.exists() and second.exists():
-        return first.samefile(second)
-    return os.path.realpath(first) == os.path.realpath(second)
+from ..frontends.files.outputs import check_place, is_same_file
 
 
 class Files:
@@ -39,57 +33,33 @@ class Files:
 
     def add_output(self, output: Path) -> None:
         """Before any long work."""
-        _check_place(output)
+        check_place(output)
         self._require_apart(output, self._inputs | dict.fromkeys(self._outputs, "another output"))
         self._outputs.append(output)
 
     @contextmanager
-    def reading_model(self) -> Iterator[None]:
+    def reading(self, role: str = "a file that the model reads") -> Iterator[None]:
         """Takes as inputs the files that Python reads meanwhile, such as a model's weights."""
-        read: dict[Path, str] = {}
+        read: list[Path] = []
         listening = True
 
         def note(event: str, details: tuple) -> None:
             if listening and event == "open" and not isinstance(details[0], int):
                 path, _, flags = details
                 if flags & os.O_ACCMODE != os.O_WRONLY and os.path.isfile(path):
-                    read[Path(os.fsdecode(path)).absolute()] = "a file that the model reads"
+                    read.append(Path(os.fsdecode(path)).absolute())
 
         sys.addaudithook(note)  # It cannot be removed.
         try:
             yield
         finally:
             listening = False
-        self._inputs |= {path: role for path, role in read.items() if path not in self._inputs}
+        self._inputs |= {path: role for path in read if path not in self._inputs}
         for output in self._outputs:
             self._require_apart(output, self._inputs)
 
     @staticmethod
     def _require_apart(output: Path, others: dict[Path, str]) -> None:
         for other, role in others.items():
-            if _is_same_file(output, other):
+            if is_same_file(output, other):
                 raise ByocError(f"writing {output} would overwrite {role}, {other}")
-
-
-def _check_place(path: Path) -> None:
-    """A rename would put a file in the place of a device or a pipe."""
-    if path.exists() and not path.is_file():
-        raise ByocError(
-            f"{path} is {'a folder' if path.is_dir() else 'a device or pipe'}, not a file"
-        )
-    if blocking := next((p for p in path.parents if p.exists() and not p.is_dir()), None):
-        raise ByocError(f"{blocking} is not a folder")
-
-
-@contextmanager
-def output_file(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path`, or the file that it links to, once it is whole."""
-    try:
-        destination = path.resolve()
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with cache.atomic_write(destination) as partial:
-            yield partial
-    # TVM reports a failed link as a RuntimeError.
-    except (OSError, RuntimeError) as error:
-        why = getattr(error, "strerror", None) or str(error).strip()
-        raise ByocError(f"cannot write {path}: {why}") from error

@@ -8,9 +8,12 @@ from typing import Any
 from ..codegen.errors import ByocError
 from ..compiler import pipeline
 from ..compiler.options import Options, resolve_target
-from ..frontends.files.loading import load
+from ..frontends.files.loading import load_with_tensors, require_named_weights
+from ..frontends.files.outputs import output_file
 from ..page import explain_html
-from .files import Files, output_file
+from ..weights.checkpoints import check_replaceable, write_safetensors
+from ..weights.stored import Stored
+from .files import Files
 
 
 def options_of(args: Namespace, target: str | None) -> Options:
@@ -27,11 +30,19 @@ def gpu_options(args: Namespace) -> Options:
     return options_of(args, arch)
 
 
-def loaded(args: Namespace, files: Files) -> Any:
+def loaded_with_tensors(args: Namespace, files: Files) -> tuple[Any, dict[str, Stored]]:
     dtypes = dict(args.dtype)
-    with files.reading_model():
-        options = {"trust": args.trust, "share_caches": args.share_caches}
-        return load(args.model, args.shape, dtypes.pop(None, None), dtypes, **options)
+    with files.reading():
+        return load_with_tensors(
+            *(Path(args.model), args.shape, dtypes.pop(None, None), dtypes),
+            trust=args.trust,
+            share_caches=args.share_caches,
+            weights_outside=vars(args).get("weights") is not None,
+        )
+
+
+def loaded(args: Namespace, files: Files) -> Any:
+    return loaded_with_tensors(args, files)[0]
 
 
 def _write(path: Path, text: str) -> None:
@@ -68,9 +79,17 @@ def build(args: Namespace) -> None:
     output = Path(args.output)
     if output.suffix != ".so":
         raise ByocError(f"{output}: TVM loads a library only from a file whose name ends in .so")
-    mod = loaded(args, Files(args, args.output))
+    files, weights = Files(args, args.output, args.weights), args.weights
+    if weights is not None:
+        require_named_weights(Path(args.model))
+        check_replaceable(Path(weights))
+    mod, tensors = loaded_with_tensors(args, files)
     options = options_of(args, resolve_target(args.arch))
     executable = pipeline.built(pipeline.partitioned(mod, options), options)
     with output_file(output) as partial:
         executable.export_library(str(partial))
+        if weights is not None:
+            with output_file(Path(weights)) as partial_weights:
+                write_safetensors(partial_weights, tensors)
+            print(weights)
     print(output)

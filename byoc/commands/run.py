@@ -9,14 +9,20 @@ from tabulate import tabulate
 
 from ..codegen import gpu
 from ..codegen.errors import ByocError
+from ..frontends.files.outputs import output_file
 from ..runner import Runner
-from .files import Files, output_file
+from ..weights.checkpoints import read_checkpoint
+from ..weights.loading import matched
+from .files import Files
 from .inputs import arrays_for
 from .library import is_library, open_library
 
 
 def run(args: Namespace) -> None:
     files, path = Files(args, args.output), Path(args.model)
+    if args.weights is not None:
+        with files.reading("the weights"):
+            read_checkpoint(args.weights)
     if is_library(path):
         if args.shape or args.dtype or args.check:
             raise ByocError(f"{path} is already built; --shape, --dtype and --check need a model")
@@ -31,13 +37,22 @@ def run(args: Namespace) -> None:
             args, resolve_target(args.arch or (None if gpu.local_gpu() else "cpu"))
         )
         parts = pipeline.partitioned(mod, options)
-        runner = Runner(pipeline.built(parts, options))
+        runner = Runner(executable := pipeline.built(parts, options))
+    if args.weights is not None:
+        runner.load_weights(args.weights, args.function)
+    elif args.function in runner.signature.tables:
+        raise ByocError(f"the weights of {path} lie outside it; give their file with --weights")
     inputs = arrays_for(runner.parameters(args.function), args.input, args.size, args.seed)
     print(f"running on {runner.place}", file=sys.stderr)
     try:
         if args.check:
             from ..compiler.checking import run_checked
 
+            if args.weights is not None:
+                # So that the regions of the work on weights are compared too.
+                weights = matched(runner.signature.table(args.function), args.weights)
+                inputs += [weight.array() for weight in weights]
+                runner = Runner(executable)
             results, calls = run_checked(mod, parts, runner, inputs, args.function, args.allow_tf32)
             print(f"{calls} calls of regions, and the result, agree with TVM", file=sys.stderr)
         else:

@@ -1,16 +1,18 @@
-"""What a built library says of itself: its format, its target and its functions' parameters."""
+"""What a built library says of itself: its format, target, parameters and table of weights."""
 
 import ast
 import json
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..codegen.errors import ByocError
+from ..weights.table import Entry, Step, Table
 
-FORMAT_VERSION = 1
+# A library without a table of weights is written as 1.
+FORMAT_VERSION = 2
 FUNCTION = "byoc_signature"
 # The two halves of a function that has weights.
 TRANSFORM_SUFFIX, PREPARED_SUFFIX = "_transform_params", "_prepared"
@@ -38,6 +40,24 @@ class Parameter:
 class Signature:
     target: str
     functions: dict[str, list[Parameter]]
+    tables: dict[str, Table]
+
+    def table(self, function: str) -> Table:
+        """A Relax module's weights are its parameters behind `num_input`, under their names."""
+        if function in self.tables:
+            return self.tables[function]
+        names = (function, function + TRANSFORM_SUFFIX, function + PREPARED_SUFFIX)
+        if not all(name in self.functions for name in names):
+            raise ByocError(
+                f"{function} takes no weights from a file; build the model with --weights, or "
+                "give a Relax function the attribute num_input"
+            )
+        whole, weights, prepared = (self.functions[name] for name in names)
+        if len({weight.name for weight in weights}) < len(weights):
+            raise ByocError(f"two weights of {function} have one name, so no file can hold both")
+        count = len(prepared) - (len(whole) - len(weights))
+        step = Step(names[1], list(range(len(weights))), list(range(count)))
+        return Table([Entry([w.name], w.dtype, w.shape) for w in weights], steps=[step])
 
 
 def symbols_in(size: int | str) -> list[str]:
@@ -113,11 +133,15 @@ def with_signature(mod: Any, target: str) -> Any:
         raise ByocError(f"rename the function {FUNCTION}: a library has its own of that name")
 
     functions = {
-        str(var.name_hint): list(map(vars, parameters_of(function)))
+        str(var.name_hint): function
         for var, function in mod.functions_items()
         if isinstance(function, relax.Function) and "Codegen" not in function.attrs
     }
-    text = json.dumps({"version": FORMAT_VERSION, "target": target, "functions": functions})
+    parameters = {name: list(map(vars, parameters_of(f))) for name, f in functions.items()}
+    content = {"version": 1, "target": target, "functions": parameters}
+    if tables := {name: asdict(table) for name, f in functions.items() if (table := Table.of(f))}:
+        content |= {"version": FORMAT_VERSION, "tables": tables}
+    text = json.dumps(content)
     builder = relax.BlockBuilder(mod.clone())
     with builder.function(FUNCTION, []):
         builder.emit_func_output(builder.emit(ir.StringImm(text)))
@@ -132,5 +156,6 @@ def read_signature(vm: Any) -> Signature:
         raise ByocError("the library was not built by byoc") from None
     if content["version"] > FORMAT_VERSION:
         raise ByocError(f"the library has format {content['version']}; update tvm-byoc to run it")
-    functions = content["functions"].items()
-    return Signature(content["target"], {f: [Parameter(**p) for p in ps] for f, ps in functions})
+    functions = {f: [Parameter(**p) for p in ps] for f, ps in content["functions"].items()}
+    tables = {f: Table.from_json(table) for f, table in content.get("tables", {}).items()}
+    return Signature(content["target"], functions, tables)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ from ..codegen.expr.sizes import product
 from ..patterns.graph.nodes import Graph, Node
 from ..patterns.graph.views import VIEWS
 from ..rewrites import norms, simplify
-from ..rewrites.bodies import retyped
+from ..rewrites.bodies import retyped, with_plain_variables, with_values
+from ..weights.stored import Stored
+from ..weights.table import Entry, Table
 from .failures import abandoned_on_error
+from .magnitudes import expected_of
 from .ordering import with_sizes_first
-from .precision import PRODUCTS, Plan
+from .precision import PRODUCTS, Expected, Plan
 from .shapes import check_names, main_of
 
 _FLOATS = ("float16", "bfloat16", "float32")
@@ -28,13 +32,21 @@ def _tensor_of(ty: Any, dtype: str) -> Any:
     return relax.TensorType(ty.shape, dtype, ndim=ty.ndim if ty.shape is None else -1)
 
 
+def _inputs_and_weights(function: Any) -> tuple[list[Any], list[Any]]:
+    """The weights are those that come from a file, and so keep their types."""
+    params, table = list(function.params), Table.of(function)
+    count = len(params) - len(table.weights if table else ())
+    return params[:count], params[count:]
+
+
 def with_input_dtypes(mod: tvm.IRModule, given: Mapping[str, str]) -> tvm.IRModule:
     """`main` takes the named inputs in these dtypes, and casts them to what it took before."""
     main = main_of(mod)
-    tensors = [param for param in main.params if isinstance(param.ty, relax.TensorType)]
+    inputs, weights = _inputs_and_weights(main)
+    tensors = [param for param in inputs if isinstance(param.ty, relax.TensorType)]
     check_names(given, [str(param.name) for param in tensors])
     params, casts = [], []
-    for param in main.params:
+    for param in inputs:
         if (dtype := given.get(str(param.name))) is None:
             params.append(param)
             continue
@@ -47,7 +59,7 @@ def with_input_dtypes(mod: tvm.IRModule, given: Mapping[str, str]) -> tvm.IRModu
     blocks = [relax.DataflowBlock(casts), *main.body.blocks]
     body = relax.BlockBuilder().normalize(relax.SeqExpr(blocks, main.body.body))
     mod = mod.clone()
-    mod["main"] = relax.Function(params, body, main.ret_ty, main.is_pure, main.attrs)
+    mod["main"] = relax.Function([*params, *weights], body, main.ret_ty, main.is_pure, main.attrs)
     return mod
 
 
@@ -130,14 +142,47 @@ class _Conversion:
         self._values[node] = value
 
 
-def _converted(function: Any, source: str, dtype: str, outer: str) -> Any:
+def _expected(
+    weight: Node, entry: Entry, source: str, dtype: str, tensors: Mapping[str, Stored]
+) -> Expected:
+    if weight.dtype != source or dtype == "float32":
+        return Expected(None)
+    expected, stored = expected_of(weight, dtype), tensors.get(entry.names[0])
+    if expected.bounds and stored and (largest := stored.largest()):
+        return expected if expected.bounds[0] <= largest <= expected.bounds[1] else Expected(None)
+    return expected
+
+
+def _with_casts_apart(function: Any) -> Any:
+    """The weights' casts in a block of their own. A region would redo them at each call."""
+    graph = Graph(function.body)
+    weights = set(map(graph.node, _inputs_and_weights(function)[1]))
+    if not (casts := [cast for cast in graph.by_op["astype"] if cast.args[0] in weights]):
+        return function
+    rest = with_values(graph, dict.fromkeys(casts))
+    block = relax.BindingBlock([cast.binding for cast in casts])
+    body = with_plain_variables(relax.SeqExpr([block, *rest.blocks], rest.body), casts)
+    body = relax.BlockBuilder().normalize(body)
+    return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+
+
+def _converted(
+    function: Any, source: str, dtype: str, outer: str, tensors: Mapping[str, Stored]
+) -> Any:
     """`outer` is the new type of its parameters and results."""
     graph, builder = Graph(function.body), relax.BlockBuilder()
-    params = list(map(graph.node, function.params))
+    params, weights = (list(map(graph.node, part)) for part in _inputs_and_weights(function))
     inputs = {n: ir.Var(n.name, _tensor_of(n.ty, outer)) for n in params if n.dtype == source}
-    plan = Plan(graph, source, dtype, dict.fromkeys(inputs, outer))
+    table = Table.of(function)
+    entries = dict(zip(weights, table.weights if table else (), strict=True))
+    expected = {
+        weight: _expected(weight, entry, source, dtype, tensors)
+        for weight, entry in entries.items()
+        if "float" in str(weight.dtype)
+    }
+    plan = Plan(graph, source, dtype, dict.fromkeys(inputs, outer), expected)
     conversion = _Conversion(builder, source, plan, inputs)
-    own = [conversion.read(node) for node in params]
+    own = [conversion.read(node) for node in (*params, *weights)]
     with builder.function("body", own, pure=function.is_pure, private=True):
         with abandoned_on_error(builder), builder.dataflow() if function.is_pure else nullcontext():
             for node in graph.nodes:
@@ -146,23 +191,39 @@ def _converted(function: Any, source: str, dtype: str, outer: str) -> Any:
             result = builder.emit_output(result) if function.is_pure else result
         builder.emit_func_output(result)
     result = relax.analysis.remove_all_unused(builder.get()["body"].with_attrs(function.attrs))
-    return with_sizes_first(result) if function.is_pure else result
+    if table:
+        for weight, own in expected.items():
+            if own.bounds:
+                entries[weight] = replace(entries[weight], magnitude=list(own.bounds))
+        result = replace(table, weights=list(entries.values())).put_on(result)
+    return _with_casts_apart(with_sizes_first(result) if function.is_pure else result)
 
 
-def _elements(graph: Graph, with_inputs: bool) -> Counter[str]:
-    """How many of each floating-point type its constants have."""
+def _elements(function: Any, with_inputs: bool, as_cast: bool) -> Counter[str]:
+    """How many of each floating-point type its constants have.
+
+    With `as_cast`, a weight from a file has the type that an earlier conversion casts it to.
+    """
+    graph = Graph(function.body)
+    weights = set(map(graph.node, _inputs_and_weights(function)[1])) if as_cast else set()
     stored = {arg for node in graph.nodes for arg in node.leaves() if arg.index < 0}
     elements: Counter[str] = Counter()
     for node in stored:
         if node.dtype in _FLOATS and (with_inputs or (node.op == "constant" and node.shape)):
-            elements[node.dtype] += product(node.shape or ()).factor
+            is_cast = node in weights and all(user.op == "astype" for user in node.users)
+            elements[str(node.users[0].dtype if is_cast else node.dtype)] += product(
+                node.shape or ()
+            ).factor
     return elements
 
 
-def with_float_dtype(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
+def with_float_dtype(
+    mod: tvm.IRModule, dtype: str, tensors: Mapping[str, Stored] | None = None
+) -> tvm.IRModule:
     """The model in `dtype` wherever it has the floating-point type of most of its weights.
 
     The functions that `main` calls keep their signatures, and change only if they hold weights.
+    `tensors` are the model's own values of the weights that come from a file.
     """
     if dtype not in _FLOATS:
         raise ByocError(f"a model cannot be converted to {dtype}; choose from {', '.join(_FLOATS)}")
@@ -170,7 +231,7 @@ def with_float_dtype(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
     # As one operator, a norm needs no casts around it.
     mod = norms.rewrite(simplify.rewrite(mod)).clone()
     elements = {
-        str(var.name_hint): _elements(Graph(function.body), var.name_hint == "main")
+        str(var.name_hint): _elements(function, var.name_hint == "main", dtype == "float32")
         for var, function in mod.functions_items()
         if isinstance(function, relax.Function)
     }
@@ -179,5 +240,6 @@ def with_float_dtype(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
     source = max(sorted(total), key=total.__getitem__)
     for name, counts in elements.items():
         if source != dtype and (name == "main" or counts[source]):
-            mod[name] = _converted(mod[name], source, dtype, dtype if name == "main" else source)
+            outer = dtype if name == "main" else source
+            mod[name] = _converted(mod[name], source, dtype, outer, tensors or {})
     return mod

@@ -6,6 +6,7 @@ the model's result reads it. A product is fp32 itself if an operand is known to 
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -20,27 +21,27 @@ from ..patterns.graph.views import VIEWS
 
 _WIDE = "float32"
 _ATTENTION = {"nn.attention", "nn.attention_bias", "nn.attention_var_len"}
-_LINEAR = {"matmul", *(f"nn.conv{rank}d{kind}" for rank in "123" for kind in ("", "_transpose"))}
-PRODUCTS = _LINEAR | _ATTENTION
-_NORMS = {f"nn.{kind}_norm" for kind in ("layer", "rms", "batch", "group", "instance")}
-_MOVES = {
+LINEAR = {"matmul", *(f"nn.conv{rank}d{kind}" for rank in "123" for kind in ("", "_transpose"))}
+PRODUCTS = LINEAR | _ATTENTION
+NORMS = {f"nn.{kind}_norm" for kind in ("layer", "rms", "batch", "group", "instance")}
+MOVES = {
     *VIEWS, "match_cast", "tuple", "item", "strided_slice", "split", "concat", "stack", "flip",
     "tile", "repeat", "take", "gather_elements", "gather_nd", "index_tensor", "tril", "triu",
     "nn.pad", "shape_of", "zeros_like", "ones_like",
 }  # fmt: skip
 # Rounding their operands is the same as rounding their result.
 _SELECTIONS = {
-    *_MOVES, *having(Trait.PICKS), "max", "min",
+    *MOVES, *having(Trait.PICKS), "max", "min",
     "nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d",
 }  # fmt: skip
-_SUMS = {"add", "subtract"}
+SUMS = {"add", "subtract"}
 _ORDINARY = {
-    *_SELECTIONS, *_SUMS, *_NORMS, *having(Trait.GATES),
+    *_SELECTIONS, *SUMS, *NORMS, *having(Trait.GATES),
     *(f"nn.{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in "123"),
 }  # fmt: skip
 _GROWING = {*having(Trait.GROWS), "variance", "prod", "cumprod", "cumsum"}
-_BOUNDING = {*_NORMS, *_ATTENTION, *having(Trait.BOUNDED), "nn.softmax", "nn.log_softmax"}
-_FAR = 256.0
+_BOUNDING = {*NORMS, *_ATTENTION, *having(Trait.BOUNDED), "nn.softmax", "nn.log_softmax"}
+FAR = 256.0
 
 
 class _Fit(IntEnum):
@@ -58,6 +59,18 @@ class Step:
     operands: str
     result: str
     stored: str
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Of a weight that is a parameter: the bounds of its largest magnitude, or None for any.
+
+    If it `fits`, it may be rounded. If it `scales`, it may take a value as far from 1 as is safe.
+    """
+
+    bounds: tuple[float, float] | None
+    fits: bool = False
+    scales: bool = False
 
 
 def _magnitudes(constant: Node) -> np.ndarray:
@@ -88,13 +101,25 @@ def _terms(total: Node) -> float:
 
 class Plan:
     """`steps` has the bindings that depend on activations. The others, such as rotary angles, keep
-    their type. `inputs` gives the type in which each parameter of the type `source` arrives."""
+    their type. `inputs` gives the type in which each parameter of the type `source` arrives,
+    but for the `weights`, which count as constants."""
 
-    def __init__(self, graph: Graph, source: str, dtype: str, inputs: dict[Node, str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        source: str,
+        dtype: str,
+        inputs: dict[Node, str],
+        weights: Mapping[Node, Expected],
+    ) -> None:
         self._source, self._dtype = source, dtype
         self.steps = {node: Step(given, given, given) for node, given in inputs.items()}
         self._gains: dict[Node, float] = {}
         self._fits: dict[Node, _Fit] = {}  # of the constants and their views
+        self._scaled = {weight for weight, expected in weights.items() if expected.scales}
+        for weight, expected in weights.items():
+            self._fits[weight] = _Fit.THE_LARGEST if expected.fits else _Fit.NOT_THE_LARGEST
+            self._gains[weight] = 1.0 if expected.bounds else math.inf
         self._rounded: set[Node] = set()  # each reader would round them anyway
         for node in reversed(graph.nodes):
             if all(map(self._rounds, node.users)):
@@ -103,7 +128,7 @@ class Plan:
             self._add(node)
         for node, step in self.steps.items():
             readers = {self.steps[user].operands for user in node.users}
-            if node.op in _LINEAR and readers == {_WIDE} and not node.escapes:
+            if node.op in LINEAR and readers == {_WIDE} and not node.escapes:
                 self.steps[node] = replace(step, result=_WIDE, stored=_WIDE)
 
     def _rounds(self, reader: Node) -> bool:
@@ -117,8 +142,10 @@ class Plan:
             if arg.op == "constant" and arg not in self._fits:
                 self._read_constant(arg)
         self._gains[node] = self._gain(node, operands)
+        if node.op not in _BOUNDING and node.op not in LINEAR and self._scaled & {*operands}:
+            self._scaled.add(node)
         has_weights = any(arg in self._fits for arg in operands)
-        starts = node.op == "take" or (node.op in _LINEAR and not _is_outer(node))
+        starts = node.op == "take" or (node.op in LINEAR and not _is_outer(node))
         is_active = any(arg in self.steps for arg in node.leaves())
         if is_active or (starts and has_weights and node.dtype == self._source):
             self.steps[node] = self._step(node, operands)
@@ -143,25 +170,29 @@ class Plan:
     def _gain(self, node: Node, operands: list[Node]) -> float:
         """How much larger than an ordinary value it may be; 0 if that is not known."""
         gains = [self._gains.get(arg, 1.0) for arg in operands]
-        if node.op in _BOUNDING or not gains or (node.op in _LINEAR and self._are_near(*gains)):
+        if node.op in _BOUNDING or not gains or (node.op in LINEAR and self._are_near(*gains)):
             return 1.0
         if node.op in _GROWING or (node.op == "multiply" and node.args[0] is node.args[1]):
             return math.inf
         if node.op in ("sqrt", "rsqrt", "power"):
             exponent = node.args[1].scalar() if node.op == "power" else 0.5
             return 1.0 if exponent is not None and abs(exponent) <= 1 else math.inf
-        if node.op in ("multiply", "divide", "sum", *_LINEAR):
+        if node.op in ("multiply", "divide", "sum", *LINEAR):
             factor = _terms(node) if node.op == "sum" else gains[1]
             gain = gains[0] / (factor or 1) if node.op == "divide" else gains[0] * factor
+            # A weight's scale uses up the room: no second factor is known to stay within it.
+            scaled = sum(arg in self._scaled for arg in operands)
+            if scaled > 1 or (scaled and gain != 1):
+                return math.inf
             return 1.0 if math.isnan(gain) else gain
         varying = [gain for gain, arg in zip(gains, operands, strict=True) if arg.scalar() is None]
         if node.op == "where":  # an ELU picks `exp` only where that is small
             return min(varying or gains)
-        return max(gains if node.op in _SUMS else varying or gains)
+        return max(gains if node.op in SUMS else varying or gains)
 
     def _are_near(self, *gains: float) -> bool:
         """bfloat16 has the range of fp32."""
-        return self._dtype != "float16" or all(not g or 1 / _FAR <= g <= _FAR for g in gains)
+        return self._dtype != "float16" or all(not g or 1 / FAR <= g <= FAR for g in gains)
 
     def _is_narrow(self, arg: Node, reader: Node) -> bool:
         if arg in self.steps:
@@ -169,7 +200,7 @@ class Plan:
         if arg.op == "literal":
             return reader.op != "clip" or self._fit(_magnitudes(arg)) == _Fit.ALL
         # Beside larger weights, the loss of a tiny one does not show.
-        least = _Fit.THE_LARGEST if reader.op in (*_MOVES, *_SUMS, *_NORMS) else _Fit.ALL
+        least = _Fit.THE_LARGEST if reader.op in (*MOVES, *SUMS, *NORMS) else _Fit.ALL
         return self._fits.get(arg, _Fit.NOT_THE_LARGEST) >= least
 
     def _step(self, node: Node, operands: list[Node]) -> Step:
@@ -183,8 +214,8 @@ class Plan:
         is_near = self._are_near(self._gains[node])
         if node.op == "astype":
             return narrow if is_near and self._source != _WIDE else wide
-        is_rounded = is_near and (node in self._rounded or node.op in _NORMS or _is_silu(node))
-        adds_number = node.op in _SUMS and any(arg.scalar() is not None for arg in operands)
+        is_rounded = is_near and (node in self._rounded or node.op in NORMS or _is_silu(node))
+        adds_number = node.op in SUMS and any(arg.scalar() is not None for arg in operands)
         may_be_narrow = is_rounded or (node.op in _ORDINARY and not adds_number)
         # A batch norm's variance may be beyond the type's range.
         if may_be_narrow and node.op != "nn.batch_norm":

@@ -3,14 +3,17 @@
 As in TVM, a function's attribute `num_input` says that its later parameters are weights. Such a
 function `f` is split in two. `f_transform_params(*weights)` returns a tuple, and
 `f_prepared(*inputs, *that_tuple)` what `f` does; `f` itself then calls one after the other.
+If the weights come from a file, the transform is also cut into steps, which its table lists.
 
 This runs after partitioning, so the views that regions read through strides are never computed.
 """
 
 import math
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any
 
+import tvm_ffi
 from tvm import IRModule, ir, relax
 
 from ..codegen.errors import ByocError
@@ -18,8 +21,10 @@ from ..codegen.expr.sizes import product
 from ..compiler.signature import PREPARED_SUFFIX, TRANSFORM_SUFFIX
 from ..patterns.graph.nodes import Graph, Node, handle
 from ..patterns.graph.views import RESHAPES
+from ..weights.table import ATTRIBUTE, Step, Table
 from .bodies import graph_of, rewrite_bodies, with_values
 from .folding import Folder
+from .weight_steps import parts_of
 
 # These may write, keep or send the tensor that they are given, or do more than give a value.
 _OPAQUE = (
@@ -147,6 +152,26 @@ def _transform(name: str, weights: list[Node], work: list[Node], results: list[N
     return _function(list(params.values()), body, None, None, global_symbol=name)
 
 
+def _steps(
+    builder: Any, name: str, weights: list[Node], work: list[Node], results: list[Node]
+) -> list[Step]:
+    """Layers of one shape share a function."""
+    numbers, places = ({node: at for at, node in enumerate(nodes)} for nodes in (weights, results))
+    names: dict[Any, str] = {}
+    steps = []
+    for part in parts_of(weights, work, results):
+        symbol = None
+        if part.work:
+            function = _transform(name, part.weights, part.work, part.results)
+            if (key := tvm_ffi.StructuralKey(function)) not in names:
+                names[key] = f"{name}_{len(names)}"
+                builder.add_func(function.with_attr("global_symbol", names[key]), names[key])
+            symbol = names[key]
+        reads, gives = [numbers[w] for w in part.weights], [places[r] for r in part.results]
+        steps.append(Step(symbol, reads, gives))
+    return steps
+
+
 def _split(builder: Any, var: Any, function: Any, kernels: Container[int]) -> None:
     name, count = str(function.attrs["global_symbol"]), int(function.attrs["num_input"])
     graph = graph_of(function.body)
@@ -162,6 +187,7 @@ def _split(builder: Any, var: Any, function: Any, kernels: Container[int]) -> No
     prepared = _function(
         params, body, function, function.ret_ty, global_symbol=name + PREPARED_SUFFIX
     )
+    prepared = prepared.without_attr(ATTRIBUTE)
     transform_var = builder.add_func(transform, name + TRANSFORM_SUFFIX)
     prepared_var = builder.add_func(prepared, name + PREPARED_SUFFIX)
 
@@ -169,6 +195,9 @@ def _split(builder: Any, var: Any, function: Any, kernels: Container[int]) -> No
     items = [ir.TupleGetItem(transformed, len(passed) + i) for i in range(len(results))]
     call = prepared_var(*params[: len(params) - len(results)], *items)
     whole = _function(list(function.params), relax.SeqExpr([], call), function, function.ret_ty)
+    if table := Table.of(function):
+        steps = _steps(builder, name + TRANSFORM_SUFFIX, weights, work, [*passed, *results])
+        whole = replace(table, steps=steps).put_on(whole)
     builder.update_func(var, whole)
 
 

@@ -26,13 +26,15 @@ _WEIGHTS_ONLY = ", which holds weights and no graph; save the model with torch.e
 LIBRARY = Kind("a built library", "; only `byoc run` takes one")
 ARRAY = Kind("a NumPy .npy file", ", which holds an array and no graph")
 ARRAYS = Kind("a NumPy .npz archive", ", which holds arrays and no graph")
+SAFETENSORS = Kind("a safetensors file", _WEIGHTS_ONLY)
 _BY_FIRST_BYTES = {
+    # It starts with a length, whose first bytes may be those of any other kind.
+    rb"(?s).{4}\0{4}\{\s*[\"}]": SAFETENSORS,
     rb"\x7fELF": LIBRARY,
     rb"\x93NUMPY": ARRAY,
     rb"version https://git-lfs": Kind("a Git LFS pointer; run `git lfs pull`"),
     rb"(?i)\s*<(!doctype )?html": Kind("a web page; download the raw file"),
     rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd": Kind("compressed; unpack it first"),
-    rb"(?s).{4}\0{4}\{\"": Kind("a safetensors file", _WEIGHTS_ONLY),
     rb"\x80[\x02-\x05]": Kind("a pickle, such as a PyTorch state dict", _WEIGHTS_ONLY),
     rb"GGUF": Kind("a GGUF file", ", which holds weights and no graph"),
 }

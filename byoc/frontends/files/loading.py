@@ -22,10 +22,14 @@ from ... import frontends
 from ...codegen.errors import ByocError
 from ...compiler.blame import TVM_ERRORS
 from ...remainder import writes
+from ...weights.checkpoints import check_replaceable, write_safetensors
+from ...weights.stored import Stored
+from ...weights.table import Table
 from ..dtypes import with_float_dtype, with_input_dtypes
 from ..failures import first_line
 from ..shapes import Shapes, with_shapes
 from .kinds import check_file, check_nesting, check_rank, naming
+from .outputs import check_place, is_same_file, output_file
 
 _FRAMEWORKS = {".onnx": "onnx.files", ".pt2": "torch.files"}
 
@@ -38,6 +42,7 @@ def load(
     *,
     trust: bool = False,
     share_caches: bool = False,
+    weights_outside: bool = False,
 ) -> tvm.IRModule:
     """The module in an `.onnx`, `.pt2`, Relax `.json` or TVMScript `.py` file. The last is run.
 
@@ -45,33 +50,85 @@ def load(
     another floating-point type, and `input_dtypes` has it take single inputs in other types.
     `trust` lets a `.pt2` file unpickle what is no tensor, which can run code. With
     `share_caches`, an ONNX model writes each present cache into its past, and does not return it.
+    With `weights_outside`, the weights are parameters that `load_weights` fills from a file.
     """
-    file = Path(path)
+    options = {"trust": trust, "share_caches": share_caches, "weights_outside": weights_outside}
+    return load_with_tensors(Path(path), shapes, dtype, input_dtypes, **options)[0]
+
+
+def load_with_tensors(
+    file: Path,
+    shapes: Shapes | None,
+    dtype: str | None,
+    input_dtypes: Mapping[str, str] | None,
+    *,
+    trust: bool,
+    share_caches: bool,
+    weights_outside: bool,
+) -> tuple[tvm.IRModule, dict[str, Stored]]:
+    """Beside the module, what a file of its weights holds, if they are to lie outside."""
     with naming(file):
-        mod = _read(file, shapes or {}, trust, share_caches)
+        mod, tensors = _read(file, shapes or {}, trust, share_caches, weights_outside)
         writes.check_targets(mod, allow_state=not dtype)
-        mod = with_float_dtype(mod, dtype) if dtype else mod
+        mod = with_float_dtype(mod, dtype, tensors) if dtype else mod
         mod = with_input_dtypes(mod, input_dtypes) if input_dtypes else mod
         writes.check_targets(mod)
-        return mod
+        return mod, tensors
 
 
-def _read(file: Path, shapes: Shapes, trust: bool, share_caches: bool) -> tvm.IRModule:
+def require_named_weights(file: Path) -> None:
+    with naming(file):
+        check_file(file, [*_FRAMEWORKS, ".py", ".json"])
+        if file.suffix.lower() not in _FRAMEWORKS:
+            raise ByocError(
+                "a Relax module has no named values to write. Its parameters behind num_input "
+                "already lie outside: build it as it is, and give their file when you run it"
+            )
+
+
+def save_weights(
+    model: str | os.PathLike[str], path: str | os.PathLike[str], *, trust: bool = False
+) -> None:
+    """Writes the weights of an `.onnx` or `.pt2` file to `path`, as safetensors.
+
+    It replaces only a file that it has written. `trust` is as for `load`.
+    """
+    file, output = Path(model), Path(path)
+    require_named_weights(file)
+    check_place(output)
+    check_replaceable(output)
+    with naming(file):
+        options = {"trust": trust} if file.suffix.lower() == ".pt2" else {}
+        reader = frontends.lazy_module(_FRAMEWORKS[file.suffix.lower()])
+        tensors = reader.tensors_in_file(file, **options)
+    for source in {tensor.file for tensor in tensors.values() if tensor.file}:
+        if is_same_file(output, source):
+            raise ByocError(f"writing {output} would overwrite a file that the model reads")
+    with output_file(output) as partial:
+        write_safetensors(partial, tensors)
+
+
+def _read(
+    file: Path, shapes: Shapes, trust: bool, share_caches: bool, weights_outside: bool
+) -> tuple[tvm.IRModule, dict[str, Stored]]:
     readers, suffix = {".py": _read_script, ".json": _read_json}, file.suffix.lower()
     check_file(file, [*_FRAMEWORKS, *readers])
     if share_caches and suffix != ".onnx":
         raise ByocError("only an ONNX model has a past and a present cache to share")
     if suffix in _FRAMEWORKS:
         options = {"trust": trust} if suffix == ".pt2" else {"share_caches": share_caches}
-        mod = frontends.lazy_module(_FRAMEWORKS[suffix]).import_file(file, shapes, **options)
+        reader = frontends.lazy_module(_FRAMEWORKS[suffix])
+        mod, tensors = reader.import_file(file, shapes, weights_outside, **options)
+        if weights_outside and Table.of(mod["main"]) is None:
+            raise ByocError("it reads no named weight, so there is none to keep outside")
     else:
-        mod = _as_module(readers[suffix](file))
+        mod, tensors = _as_module(readers[suffix](file)), {}
         mod = with_shapes(mod, shapes) if shapes else mod
     for function in mod.functions.values():
         for param in function.params:
             if isinstance(param.ty, relax.TensorType):
                 check_rank(str(param.name), param.ty.ndim)
-    return mod
+    return mod, tensors
 
 
 def _summary(error: BaseException) -> str:

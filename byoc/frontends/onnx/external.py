@@ -1,5 +1,6 @@
 """Reads the tensors that an ONNX model keeps in other files."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,17 +36,26 @@ def _data_file(model: Path, location: str) -> Path:
     raise ByocError(f"its external data {location} lies outside the model's folder")
 
 
+def external_span(tensor: Any, model: Path) -> tuple[Path, int, int]:
+    """The file, offset and length of a tensor's data."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    try:
+        file = _data_file(model, entries.get("location", ""))
+        # The commands know their inputs by what is opened.
+        with file.open("rb") as stream:
+            size = stream.seek(0, os.SEEK_END)
+        offset = int(entries.get("offset", 0))
+        length = int(entries.get("length", size - offset))
+    except (ValueError, RuntimeError) as error:
+        raise ByocError(f"cannot read the external data of {tensor.name}: {error}") from error
+    if not 0 <= offset <= offset + length <= size:
+        raise ByocError(f"its external data {entries['location']} is cut short")
+    return file, offset, length
+
+
 def load_external_data(graph: Any, model: Path) -> None:
     for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(graph)):
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        try:
-            file = _data_file(model, entries.get("location", ""))
-            offset, size = int(entries.get("offset", 0)), file.stat().st_size
-            length = int(entries.get("length", size - offset))
-        except (ValueError, RuntimeError) as error:
-            raise ByocError(f"cannot read the external data of {tensor.name}: {error}") from error
-        if not 0 <= offset <= offset + length <= size:
-            raise ByocError(f"its external data {entries['location']} is cut short")
+        file, offset, length = external_span(tensor, model)
         with file.open("rb") as stream:
             stream.seek(offset)
             tensor.raw_data = stream.read(length)

@@ -1,7 +1,7 @@
 """From an ONNX file to a Relax module."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from tvm import ir, relax
 from ...codegen.errors import ByocError
 from ...patterns.graph.nodes import handle
 from ...remainder import writes
+from ...weights.stored import Stored
+from ...weights.table import Entry, Table
 from ..building import is_tensor
 from ..failures import first_line
 from ..files.kinds import check_rank
@@ -21,6 +23,7 @@ from . import converters  # noqa: F401  (fills the table)
 from .external import load_external_data
 from .functions import built
 from .graphs import Graph, check_operators, opsets_of
+from .initialisers import Weight, stored_tensors, take_weights
 from .site import Site
 from .values import NOTHING, dtype_named
 
@@ -106,13 +109,32 @@ def _caches(graph: Any, inputs: Container[str]) -> dict[str, str]:
     return caches
 
 
-def import_model(model: Any, shapes: Shapes, share_caches: bool = False) -> tvm.IRModule:
-    """The weights become constants."""
+def _with_weights(main: Any, weights: Sequence[tuple[Entry, Any]], structure: list[Entry]) -> Any:
+    """Those of the weights that the body reads stay parameters."""
+    read = set(map(handle, relax.analysis.free_vars(main.body)))
+    kept = [(entry, param) for entry, param in weights if handle(param) in read]
+    params = [*list(main.params)[: -len(weights)], *(param for _, param in kept)]
+    main = relax.Function(params, main.body, main.ret_ty, main.is_pure, main.attrs)
+    return Table([entry for entry, _ in kept], structure).put_on(main) if kept else main
+
+
+def import_model(
+    model: Any,
+    shapes: Shapes,
+    share_caches: bool = False,
+    weights: Sequence[Weight] = (),
+    structure: Sequence[Entry] = (),
+) -> tvm.IRModule:
+    """The initialisers become constants. The `weights` were taken out, and become parameters."""
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
     inputs = _input_shapes(model.graph, shapes)
     params = [
         ir.Var(name, relax.TensorType(shape, dtype_named(types[name])))
         for name, shape in inputs.items()
+    ]
+    outside = [
+        (w.entry, ir.Var(w.entry.names[0], relax.TensorType(w.entry.shape, w.entry.dtype)))
+        for w in weights
     ]
     symbols = {handle(s): s for shape in inputs.values() for s in shape if not isinstance(s, int)}
     functions: dict[Any, Any] = {}
@@ -122,25 +144,39 @@ def import_model(model: Any, shapes: Shapes, share_caches: bool = False) -> tvm.
 
     def results(site: Site) -> Any:
         site.shared = set(map(handle, pasts.values()))
-        values = Graph(model.graph, opsets_of(model.opset_import), {})(site, params)
+        given = zip(weights, outside, strict=True)
+        captured = {entry.names[0]: w.value(site, param) for w, (entry, param) in given}
+        values = Graph(model.graph, opsets_of(model.opset_import), captured)(site, params)
         named = list(zip((output.name for output in model.graph.output), values, strict=True))
         values = [value for name, value in named if name not in pasts]
         result = _result(site, values[0] if len(values) == 1 else values)
         written = [(pasts[name], value) for name, value in named if name in pasts]
         return writes.returning(result, written) if written else result
 
-    main = built(params, list(symbols.values()), functions, results)
+    main = built([*params, *(p for _, p in outside)], list(symbols.values()), functions, results)
     # The functions were built on the symbols of their callers.
     own = {callee: relax.utils.copy_with_new_vars(body) for callee, body in functions.items()}
     mod = tvm.IRModule(own)
     mod["main"] = main.with_attrs({"global_symbol": "main", "num_input": len(params)})
     if pasts:
         mod["main"] = mod["main"].with_attr(writes.ATTRIBUTE, True)
-    return relax.transform.DeadCodeElimination()(mod)
+    mod = relax.transform.DeadCodeElimination()(mod)
+    if outside:
+        mod["main"] = _with_weights(mod["main"], outside, list(structure))
+    return mod
 
 
-def import_file(file: Path, shapes: Shapes, share_caches: bool = False) -> tvm.IRModule:
+def tensors_in_file(file: Path) -> dict[str, Stored]:
+    return stored_tensors(_read(file).graph, file)
+
+
+def import_file(
+    file: Path, shapes: Shapes, weights_outside: bool = False, share_caches: bool = False
+) -> tuple[tvm.IRModule, dict[str, Stored]]:
+    """The module, and the tensors of a file of its weights if those are to lie outside."""
     model = _read(file)
     check_operators(model.graph, opsets_of(model.opset_import))
+    tensors = stored_tensors(model.graph, file) if weights_outside else {}
+    weights, structure = take_weights(model.graph, tensors) if tensors else ([], [])
     load_external_data(model.graph, file)
-    return import_model(model, shapes, share_caches)
+    return import_model(model, shapes, share_caches, weights, structure), tensors

@@ -26,8 +26,8 @@ from .values import (
 Convert = Callable[[Sequence[Any]], Any]  # the node's converter, on other inputs
 
 # They move the elements of their first input, or for `Concat` of all.
-_MOVES = {"Concat", "Flatten", "Gather", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-_COMPUTES = {
+MOVES = {"Concat", "Flatten", "Gather", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+COMPUTES = {
     "Abs", "Add", "And", "Ceil", "Div", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less",
     "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "Reciprocal", "Sqrt",
     "Sub", "Where",
@@ -138,16 +138,16 @@ def folded(
     is_known = [isinstance(x, Symbolic) or small_data(x) is not None for x in inputs]
     if name == "CastLike" and is_known[0]:
         return _cast(inputs[0], type_of(inputs[1])[0])
-    if not (inputs and all(is_known)) or (name in _COMPUTES and opset < _FIRST_OPSET):
+    if not (inputs and all(is_known)) or (name in COMPUTES and opset < _FIRST_OPSET):
         return None
     if name == "Cast" and is_static(attrs["to"]):
         return _cast(inputs[0], dtype_named(attrs["to"]))
-    if name in _MOVES:
+    if name in MOVES:
         return _rearranged(site, name, inputs, attrs, convert)
     if any(isinstance(value, Symbolic) for value in inputs):
         return _computed(site, name, inputs)
     return (
         constant(_evaluated(node, opset, list(map(small_data, inputs))))
-        if name in _COMPUTES
+        if name in COMPUTES
         else None
     )

@@ -21,7 +21,7 @@ from .values import NOTHING, Symbolic, constant, described, type_of
 Opsets = Mapping[str, int]
 _AROUND_SOFTMAX = ("Add", "Cast", "Div", "Mul", "Reshape", "Softmax", "Sub", "Where")
 # Relax has no such types, so these are stored in wider ones where that cannot show.
-_PACKED = {onnx.TensorProto.INT4: "int8", onnx.TensorProto.UINT4: "uint8"}
+PACKED = {onnx.TensorProto.INT4: "int8", onnx.TensorProto.UINT4: "uint8"}
 
 
 def opsets_of(imports: Sequence[Any]) -> dict[str, int]:
@@ -68,13 +68,13 @@ def _attributes(node: Any) -> dict[str, Any]:
     return {a.name: decoded(onnx.helper.get_attribute_value(a)) for a in given}
 
 
-def _subgraphs(node: Any) -> list[Any]:
+def subgraphs(node: Any) -> list[Any]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def _reads(node: Any) -> Iterator[str]:
     yield from filter(None, node.input)
-    for graph in _subgraphs(node):
+    for graph in subgraphs(node):
         yield from _outer_names(graph)
 
 
@@ -95,6 +95,10 @@ def _live(nodes: Sequence[Any], outputs: Sequence[str]) -> tuple[list[Any], dict
             for name in _reads(node):
                 readers.setdefault(name, set()).add(node.op_type)
     return live[::-1], readers
+
+
+def live_nodes(graph: Any) -> list[Any]:
+    return _live(graph.node, [output.name for output in graph.output])[0]
 
 
 def _scores(nodes: Sequence[Any]) -> set[str]:
@@ -121,8 +125,8 @@ def check_operators(graph: Any, opsets: Opsets) -> None:
     refused: dict[tuple[str, str], list[Any]] = defaultdict(list)
     graphs = [graph]
     for each in graphs:
-        for node in _live(each.node, [output.name for output in each.output])[0]:
-            graphs += _subgraphs(node)
+        for node in live_nodes(each):
+            graphs += subgraphs(node)
             try:
                 if converter := _converter(node, opsets):
                     converter.check(node.input, _attributes(node))
@@ -182,7 +186,7 @@ class _Walk:
             raise Unsupported(f"nothing gives the value {name} before it is read")
         if isinstance(stored := self._values[name], onnx.TensorProto):
             only_scaled = self._readers.get(name) == {"DequantizeLinear"}
-            dtype = _PACKED.get(stored.data_type) if only_scaled else None
+            dtype = PACKED.get(stored.data_type) if only_scaled else None
             try:
                 self._values[name] = constant(onnx.numpy_helper.to_array(stored), dtype)
             except (ValueError, TypeError) as error:

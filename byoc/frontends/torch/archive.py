@@ -7,9 +7,11 @@ it names and compiles its names as Python. Here each of those is checked first, 
 import ast
 import io
 import json
+import mmap
 import operator
 import pickle
 import re
+import struct
 import zipfile
 from typing import Any
 
@@ -19,6 +21,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions
 
 from ...codegen.errors import ByocError
+from ...weights.stored import PIECE_BYTES
 
 _NAME = re.compile(r"\w*", re.ASCII)
 _PATH = re.compile(r"[\w.-]*")
@@ -39,6 +42,7 @@ _SIZE_SYNTAX = (
 _PATH_KEYS = ("parameter_name", "buffer_name", "tensor_constant_name", "fqn")
 _TEXT_KEYS = ("as_string", "as_strings", "guards_code")
 _UNREAD_KEYS = ("metadata", "treespec_namedtuple_fields")
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends in the lengths of what follows it
 
 
 def _refusal(what: str) -> ByocError:
@@ -121,8 +125,8 @@ def _unpickled_tensors(data: bytes) -> Any:
 
 
 class _Archive:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, archive: zipfile.ZipFile, image: mmap.mmap | None) -> None:
+        self._archive, self._image = archive, image
         self._names = {name.partition("/")[2] or name: name for name in archive.namelist()}
 
     def __contains__(self, name: str) -> bool:
@@ -132,6 +136,19 @@ class _Archive:
         if name not in self._names:
             raise ByocError(f"it was not written by torch.export.save: it has no {name}")
         return self._archive.read(self._names[name])
+
+    def _data(self, name: str, alignment: int) -> bytearray | memoryview:
+        """A member that is not compressed is read where it lies in the file's image."""
+        if self._image is not None and name in self:
+            member = self._archive.getinfo(self._names[name])
+            lengths = _LOCAL_HEADER.unpack_from(self._image, member.header_offset)
+            start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+            if member.compress_type == zipfile.ZIP_STORED and not start % alignment:
+                with self._archive.open(member) as stream:
+                    while stream.read(PIECE_BYTES):  # at its end, zipfile compares the checksum
+                        pass
+                    return memoryview(self._image)[start : start + stream.tell()]
+        return bytearray(self.read(name))
 
     def tensors(self, kind: str) -> dict[str, Any]:
         """The `weights` or the `constants`."""
@@ -151,7 +168,7 @@ class _Archive:
                 continue
             dtype = serialize.deserialize_scalar_type(meta["dtype"])
             if path not in memory:
-                data = bytearray(self.read(path))
+                data = self._data(path, dtype.itemsize)
                 memory[path] = (
                     torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
                 )
@@ -162,9 +179,10 @@ class _Archive:
         return found
 
 
-def read_program(file: Any) -> Any:
+def read_program(file: Any, image: mmap.mmap | None = None) -> Any:
+    """With the file's `image`, the tensors are views of that, and take no memory until read."""
     with zipfile.ZipFile(file) as opened:
-        archive, old = _Archive(opened), "serialized_exported_program.json"
+        archive, old = _Archive(opened, image), "serialized_exported_program.json"
         content = json.loads(archive.read(old if old in archive else "models/model.json"))
         program = serialize._dict_to_dataclass(schema.ExportedProgram, _checked(content))
         weights, constants = archive.tensors("weights"), archive.tensors("constants")

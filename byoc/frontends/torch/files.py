@@ -1,11 +1,12 @@
-"""From a `.pt2` file to one Relax function, whose weights are constants.
+"""From a `.pt2` file to one Relax function, whose weights are constants or parameters.
 
 A file has no PyTorch to fall back on, so each operator that cannot be imported is named.
 """
 
+import mmap
 import operator
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ from tvm import relax
 
 from ...codegen.errors import ByocError, Unsupported
 from ...remainder import writes
+from ...weights.stored import Stored
+from ...weights.table import Entry, Table
 from ..failures import first_line
 from ..shapes import Shapes, fixed_sizes
 from .archive import read_program
 from .assumptions import describe
-from .converters.site import constant
+from .converters.site import constant, dtype_name
 from .dependencies import is_arithmetic
 from .importer import Importer, example, literal_of, smoothed_nodes
 from .inputs import unmet
@@ -32,6 +35,7 @@ from .plan import is_check, name_of
 from .program import Examples, Program, quietly, weights_of
 from .report import FallbackRow, listed
 from .sizes import example_size, expression, symbols_of, values_of_symbols
+from .state import memory_of, stored_tensors, tied_names
 from .support import Support
 from .tracing import functional_graph
 from .windows import with_one_assignment
@@ -159,7 +163,7 @@ def _traced(
     for tensor in program.tensors.values():
         examples.add_input(tensor, torch.empty(1, dtype=tensor.dtype).expand([1] * tensor.ndim))
     for weight in weights.values():
-        examples.add_weight(weight.detach().cpu().contiguous())
+        examples.add_weight(torch.empty(weight.shape, dtype=weight.dtype))
     try:
         with torch.no_grad(), examples.tracing(), quietly():
             module = functional_graph(program.flat_module(), examples.tensors)
@@ -170,8 +174,13 @@ def _traced(
     return module, examples, fixed
 
 
-def import_program(exported: Any, shapes: Shapes) -> tvm.IRModule:
-    """A single result is returned bare, as from ONNX."""
+def import_program(
+    exported: Any, shapes: Shapes, outside: Sequence[list[str]] = ()
+) -> tvm.IRModule:
+    """A single result is returned bare, as from ONNX.
+
+    `outside` has the names of each weight that is to be a parameter.
+    """
     program, weights = Program(exported), weights_of(exported)
     module, examples, fixed = _traced(program, weights, shapes)
     written = list(filter(changes_an_input, module.graph.nodes))
@@ -196,15 +205,20 @@ def import_program(exported: Any, shapes: Shapes) -> tvm.IRModule:
         importer.take(node, name, size_names=shapes.get(name, ()))
     constants: dict[Any, Any] = {}
     state: dict[Any, Any] = {}
-    # Tied weights stay one constant.
-    keys = [(w.data_ptr(), w.dtype, w.shape, w.stride()) for w in weights.values()]
+    entries: list[Entry] = []
+    ties = {name: names for names in outside for name in names}
+    # Tied weights stay one tensor.
+    keys = list(map(memory_of, weights.values()))
     stored = zip(weights.items(), keys, inputs[len(program.tensors) :], strict=True)
     for (name, weight), key, node in stored:
-        if any(write.args[0] is node for write in written):
-            if keys.count(key) > 1:
-                raise ByocError(
-                    f"the model changes {name}, which is tied to another of its tensors"
-                )
+        is_written = any(write.args[0] is node for write in written)
+        if is_written and keys.count(key) > 1:
+            raise ByocError(f"the model changes {name}, which is tied to another of its tensors")
+        if name in ties and node.users and key not in constants:
+            importer.take(node, ties[name][0])
+            constants[key] = importer.values[node]
+            entries.append(Entry(ties[name], dtype_name(weight.dtype), list(weight.shape)))
+        elif is_written:
             state[node] = constant(weight)
         elif node.users:
             importer.values[node] = constants[key] = constants.get(key) or Value(constant(weight))
@@ -221,21 +235,41 @@ def import_program(exported: Any, shapes: Shapes) -> tvm.IRModule:
         if not (results := _add_graph(importer, module)):
             raise ByocError("the model returns no tensor")
         importer.give(results, bare=True)
-    return relax.transform.ConvertToDataflow()(importer.finish())
+    mod = relax.transform.ConvertToDataflow()(importer.finish())
+    if entries:
+        mod["main"] = Table(entries).put_on(mod["main"])
+    return mod
 
 
-def import_file(file: Path, shapes: Shapes, trust: bool = False) -> tvm.IRModule:
+def _read(file: Path, trust: bool, mapped: bool) -> tuple[Any, mmap.mmap | None]:
     """With `trust`, PyTorch itself loads it, which can run code from the file."""
     if not zipfile.is_zipfile(file):
         raise ByocError("not written by torch.export.save, or cut short")
     try:
         with file.open("rb") as archive, quietly():
-            exported = torch.export.load(archive) if trust else read_program(archive)
+            if trust:
+                return torch.export.load(archive), None
+            image = mmap.mmap(archive.fileno(), 0, prot=mmap.PROT_READ) if mapped else None
+            return read_program(archive, image), image
     except (ByocError, OSError):
         raise
     except Exception as error:
         raise ByocError(f"cannot read it as an exported program: {first_line(error)}") from error
+
+
+def tensors_in_file(file: Path, trust: bool = False) -> dict[str, Stored]:
+    return stored_tensors(*_read(file, trust, mapped=True))
+
+
+def import_file(
+    file: Path, shapes: Shapes, weights_outside: bool = False, trust: bool = False
+) -> tuple[tvm.IRModule, dict[str, Stored]]:
+    """The module, and the tensors of a file of its weights if those are to lie outside."""
+    exported, image = _read(file, trust, mapped=weights_outside)
     try:
-        return import_program(exported, shapes)
+        if not weights_outside:
+            return import_program(exported, shapes), {}
+        mod = import_program(exported, shapes, tied_names(exported))
+        return mod, stored_tensors(exported, image)
     except Unsupported as reason:
         raise ByocError(str(reason)) from None
