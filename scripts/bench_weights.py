@@ -1,8 +1,8 @@
 """The peak memory of building and of loading a model whose weights lie outside its library.
 
-Each command is a process of its own, on the CPU back end, whose memory is all the host's. The same
-model with tiny layers gives what Python and its packages take. The status is 1 if the rest is more
-than 1.3 times the weights. It needs no GPU, and twice the weights' size on the disk.
+`byoc build` and `byoc run` are processes of their own, on the CPU back end, whose memory is all the
+host's. The same model with tiny layers shows what Python and its packages take. The status is 1 if
+a peak is over 1.3 times the weights. It needs no GPU, and twice the weights' size on the disk.
 """
 
 import argparse
@@ -90,12 +90,10 @@ def _stages(
         writer.join()
         byoc, outside = (sys.executable, "-m", "byoc"), ("--weights", weights)
         dtype = ("--dtype", args.dtype) if args.dtype else ()
-        build = _measured(*byoc, "build", model, "--arch", "cpu", "-o", library, *outside, *dtype)
-        program = (
-            "import sys, tvm; from byoc.runner import Runner;"
-            "Runner(tvm.runtime.load_module(sys.argv[1])).load_weights(sys.argv[2])"
-        )
-        return {"build": build, "load": _measured(sys.executable, "-c", program, library, weights)}
+        sizes = f"batch,{width // 4},2,2" if args.layers == "conv" else f"batch,{width}"
+        options = ("--shape", f"{'input' if suffix == 'pt2' else 'x0'}={sizes}", *dtype)
+        build = _measured(*byoc, "build", model, "--arch=cpu", "-o", library, *outside, *options)
+        return {"build": build, "run": _measured(*byoc, "run", library, *outside, "--size=batch=1")}
 
 
 def main() -> int:
@@ -122,7 +120,7 @@ def main() -> int:
                 rows.append([suffix, size / 2**30, stage, peak / 2**30, peak / size, more, seconds])
     headers = ["file", "GiB", "stage", "peak GiB", "peak/weights", "beyond a tiny model's", "CPU s"]
     print(tabulate(rows, headers, floatfmt=".2f"))
-    return int(any(row[5] > _LIMIT for row in rows))
+    return int(any(row[4] > _LIMIT for row in rows))
 
 
 if __name__ == "__main__":

@@ -227,6 +227,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_tvm_alone() -> None:
+    """TVM imports PyTorch if it can. That takes seconds and 200 MB, and a library needs none."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import tvm  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
@@ -239,6 +249,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
                 for plugin in plugins:
                     load_plugin(plugin)
+            elif argv is None and args.command == "run" and args.model.endswith(".so"):
+                _import_tvm_alone()
             module = importlib.import_module(f".{args.module}", __package__)
             return getattr(module, args.command)(args) or 0
     except BrokenPipeError:

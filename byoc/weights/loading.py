@@ -86,10 +86,14 @@ def prepared(vm: Any, table: Table, weights: Sequence[Stored], device: Any) -> l
     """Step by step, so that a weight is gone once it has been converted."""
     results: dict[int, Any] = {}
     for step in table.steps:
-        tensors = [_on_device(table.weights[at], weights[at], device) for at in step.reads]
-        given = vm[step.function](*tensors) if step.function else tensors
+        try:
+            tensors = [_on_device(table.weights[at], weights[at], device) for at in step.reads]
+            given = vm[step.function](*tensors) if step.function else tensors
+            device.sync(tvm_ffi.get_raw_stream(device))
+        except (RuntimeError, ValueError, IndexError) as error:
+            names = ", ".join(table.weights[at].names[0] for at in step.reads[:_MOST_FAULTS])
+            raise ByocError(f"cannot load {names or 'the constants'}: {error}".strip()) from error
         results.update(zip(step.gives, given, strict=True))
-        device.sync(tvm_ffi.get_raw_stream(device))
         del tensors
     return [results[place] for place in range(len(results))]
 

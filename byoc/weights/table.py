@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .stored import Stored
+
 # On a function whose parameters behind `num_input` come from a file: its table, as JSON.
 ATTRIBUTE = "byoc.weights"
 
@@ -21,6 +23,10 @@ class Entry:
     shape: list[int | str] | None
     magnitude: list[float] | None = None
     crc32: int | None = None
+
+    @staticmethod
+    def of_structure(name: str, tensor: Stored) -> "Entry":
+        return Entry([name], tensor.dtype, list(tensor.shape), crc32=tensor.crc32())
 
 
 @dataclass(frozen=True)

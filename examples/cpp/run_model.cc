@@ -48,13 +48,13 @@ void run(const Path& model, const Path& weights, const Path& inputs, const Path&
   }
 
   auto table = field<json::Object>(field<json::Object>(signature, "tables"), "main");
-  std::vector<Tensor> prepared = load_weights(vm, table, read_checkpoint(weights), device);
+  std::vector<ffi::Any> prepared = load_weights(vm, table, read_checkpoint(weights), device);
 
   // The weights are the last parameters of `main`. The machine checks each input's type and shape.
   auto parameters = field<json::Array>(field<json::Object>(signature, "functions"), "main");
   size_t count = parameters.size() - field<json::Array>(table, "weights").size();
   Checkpoint given = read_safetensors(inputs);
-  std::vector<Tensor> arguments;
+  std::vector<ffi::Any> arguments;
   for (size_t at = 0; at < count; ++at) {
     auto name = field<std::string>(parameters[at], "name");
     require(given.count(name), inputs.string() + " has no input " + name);

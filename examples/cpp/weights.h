@@ -12,8 +12,8 @@
 namespace example {
 
 inline ffi::Any call(const ffi::Module& vm, const std::string& name,
-                     const std::vector<Tensor>& tensors) {
-  std::vector<ffi::AnyView> arguments(tensors.begin(), tensors.end());
+                     const std::vector<ffi::Any>& values) {
+  std::vector<ffi::AnyView> arguments(values.begin(), values.end());
   ffi::Any result;
   vm->GetFunction(name).value().CallPacked(arguments.data(), arguments.size(), &result);
   return result;
@@ -75,8 +75,8 @@ inline Tensor on_device(const json::Value& entry, const Stored& stored, DLDevice
 }
 
 // What `main_prepared` takes behind its inputs.
-inline std::vector<Tensor> load_weights(const ffi::Module& vm, const json::Value& table,
-                                        const Checkpoint& checkpoint, DLDevice device) {
+inline std::vector<ffi::Any> load_weights(const ffi::Module& vm, const json::Value& table,
+                                          const Checkpoint& checkpoint, DLDevice device) {
   auto weights = field<json::Array>(table, "weights");
   std::vector<const Stored*> stored;
   for (const auto& entry : weights) {
@@ -89,16 +89,16 @@ inline std::vector<Tensor> load_weights(const ffi::Module& vm, const json::Value
             list<std::string>(entry, "names")[0] +
                 " is part of the model's structure, and has other values here");
   }
-  std::vector<Tensor> prepared;
+  std::vector<ffi::Any> prepared;
   // Step by step, so that a weight is gone once it has been converted.
   for (const auto& step : field<json::Array>(table, "steps")) {
-    std::vector<Tensor> read;
+    std::vector<ffi::Any> read;
     for (int at : list<int>(step, "reads")) {
       read.push_back(on_device(weights[at], *stored[at], device));
     }
     auto function = field<ffi::Optional<ffi::String>>(step, "function");
-    auto results = function ? call(vm, *function, read).cast<ffi::Array<ffi::Tensor>>()
-                            : ffi::Array<ffi::Tensor>(read.begin(), read.end());
+    auto results = function ? call(vm, *function, read).cast<ffi::Array<ffi::Any>>()
+                            : ffi::Array<ffi::Any>(read.begin(), read.end());
     runtime("Device_StreamSync", device, 0);
     auto places = list<size_t>(step, "gives");
     for (size_t at = 0; at < places.size(); ++at) {

@@ -62,6 +62,31 @@ def test_nothing_overflows_or_vanishes(tmp_path, name, target):
     np.testing.assert_allclose(got, wanted, rtol=2e-3, atol=2e-3 * np.abs(wanted).max())
 
 
+OUTSIDE = {
+    "a floor for each channel": CASES["a floor for each channel"],
+    "a large divisor": CASES["a large divisor"],
+    "there and back": CASES["there and back"],
+    "a branch": CASES["a branch"],
+    "a batch norm": CASES["a batch norm"],
+    "two scales": ("a = Mul(x, up)  b = Mul(a, up)  c = MatMul(b, w)  y = Div(c, million)", 100),
+    "a tiny addend": ("a = Abs(x)  b = Add(a, mixed)  y = Div(a, b)", 0),
+}
+
+
+@both_targets
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_nor_with_weights_that_come_from_a_file(tmp_path, name, target):
+    body, magnitude = OUTSIDE[name]
+    signature = f"(float[2, 4, 4, 4] x) => (y) <{CONSTANTS}, float[4] up = {{200, 9, 9, 9}}>"
+    x = (np.random.default_rng(0).standard_normal((2, 4, 4, 4)) * magnitude).astype("float16")
+    ((wanted,),) = onnxruntime_results(parsed(signature, body), [[x.astype("float32")]])
+    file = saved(tmp_path, signature, body)
+    runner = Runner(byoc.compile(byoc.load(file, dtype="float16", weights_outside=True), target))
+    byoc.save_weights(file, tmp_path / "w.safetensors")
+    runner.load_weights(tmp_path / "w.safetensors")
+    np.testing.assert_allclose(runner(x)[0], wanted, rtol=2e-3, atol=2e-3 * np.abs(wanted).max())
+
+
 def test_products_run_in_16_bits(tmp_path):
     body = f"""{NORM}  q = MatMul(n, w)  g = Sigmoid(q)  k = Mul(q, g)
         a = Attention<is_causal = 1>(q, k, x)  y = MatMul(a, w)"""

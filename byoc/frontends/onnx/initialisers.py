@@ -130,15 +130,15 @@ def take_weights(graph: Any, tensors: dict[str, Stored]) -> tuple[list[Weight], 
         for tensor in each.initializer:
             if (stored := tensors.get(name := tensor.name)) is None:
                 continue
-            described = [name], stored.dtype, list[int | str](stored.shape)
             is_refused = tensor.data_type in PACKED and readers.get(name) != {"DequantizeLinear"}
             if name in structure:
-                entries.append(Entry(*described, crc32=stored.crc32()))
+                entries.append(Entry.of_structure(name, stored))
             elif name not in readers:
                 taken.add(name)
             elif not is_refused:
                 taken.add(name)
-                weights.append(Weight(Entry(*described), tensor.data_type, list(tensor.dims)))
+                entry = Entry([name], stored.dtype, list(stored.shape))
+                weights.append(Weight(entry, tensor.data_type, list(tensor.dims)))
         for values in (each.initializer, each.input):
             for at in reversed(range(len(values))):
                 if values[at].name in taken:

@@ -6,7 +6,7 @@ A file has no PyTorch to fall back on, so each operator that cannot be imported 
 import mmap
 import operator
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ from .plan import is_check, name_of
 from .program import Examples, Program, quietly, weights_of
 from .report import FallbackRow, listed
 from .sizes import example_size, expression, symbols_of, values_of_symbols
-from .state import memory_of, stored_tensors, tied_names
+from .state import memory_of, stored_tensor, stored_tensors, tied_names
 from .support import Support
 from .tracing import functional_graph
 from .windows import with_one_assignment
@@ -174,12 +174,10 @@ def _traced(
     return module, examples, fixed
 
 
-def import_program(
-    exported: Any, shapes: Shapes, outside: Sequence[list[str]] = ()
-) -> tvm.IRModule:
+def import_program(exported: Any, shapes: Shapes, weights_outside: bool = False) -> tvm.IRModule:
     """A single result is returned bare, as from ONNX.
 
-    `outside` has the names of each weight that is to be a parameter.
+    With `weights_outside`, the tensors of the `state_dict` are parameters.
     """
     program, weights = Program(exported), weights_of(exported)
     module, examples, fixed = _traced(program, weights, shapes)
@@ -205,8 +203,7 @@ def import_program(
         importer.take(node, name, size_names=shapes.get(name, ()))
     constants: dict[Any, Any] = {}
     state: dict[Any, Any] = {}
-    entries: list[Entry] = []
-    ties = {name: names for names in outside for name in names}
+    table, ties = Table([]), tied_names(exported) if weights_outside else {}
     # Tied weights stay one tensor.
     keys = list(map(memory_of, weights.values()))
     stored = zip(weights.items(), keys, inputs[len(program.tensors) :], strict=True)
@@ -214,14 +211,16 @@ def import_program(
         is_written = any(write.args[0] is node for write in written)
         if is_written and keys.count(key) > 1:
             raise ByocError(f"the model changes {name}, which is tied to another of its tensors")
-        if name in ties and node.users and key not in constants:
-            importer.take(node, ties[name][0])
+        if key in ties and node.users and key not in constants:
+            importer.take(node, ties[key][0])
             constants[key] = importer.values[node]
-            entries.append(Entry(ties[name], dtype_name(weight.dtype), list(weight.shape)))
+            table.weights.append(Entry(ties[key], dtype_name(weight.dtype), list(weight.shape)))
         elif is_written:
             state[node] = constant(weight)
         elif node.users:
             importer.values[node] = constants[key] = constants.get(key) or Value(constant(weight))
+            if weights_outside and key not in ties:
+                table.structure.append(Entry.of_structure(name, stored_tensor(weight)))
     calls = {node.target for graph in _graphs(module) for node in graph.nodes}
     is_pure, has_branches = calls.isdisjoint(_ASSERTS_A_TENSOR), _COND in calls
     with importer.body(dataflow=is_pure and not has_branches, pure=is_pure):
@@ -236,8 +235,8 @@ def import_program(
             raise ByocError("the model returns no tensor")
         importer.give(results, bare=True)
     mod = relax.transform.ConvertToDataflow()(importer.finish())
-    if entries:
-        mod["main"] = Table(entries).put_on(mod["main"])
+    if table.weights:
+        mod["main"] = table.put_on(mod["main"])
     return mod
 
 
@@ -267,9 +266,7 @@ def import_file(
     """The module, and the tensors of a file of its weights if those are to lie outside."""
     exported, image = _read(file, trust, mapped=weights_outside)
     try:
-        if not weights_outside:
-            return import_program(exported, shapes), {}
-        mod = import_program(exported, shapes, tied_names(exported))
-        return mod, stored_tensors(exported, image)
+        mod = import_program(exported, shapes, weights_outside)
+        return mod, stored_tensors(exported, image) if weights_outside else {}
     except Unsupported as reason:
         raise ByocError(str(reason)) from None

@@ -16,15 +16,16 @@ from .converters.site import dtype_name
 
 def memory_of(weight: Any) -> tuple[Any, ...]:
     """Equal for tied weights."""
-    return weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
+    place = weight.data_ptr() or id(weight)  # empty tensors have no memory to share
+    return place, weight.dtype, weight.shape, weight.stride()
 
 
-def tied_names(exported: Any) -> list[list[str]]:
-    """The names of each tensor."""
+def tied_names(exported: Any) -> dict[Any, list[str]]:
+    """The names of each tensor, by its memory."""
     groups: dict[Any, list[str]] = {}
     for name, weight in exported.state_dict.items():
         groups.setdefault(memory_of(weight), []).append(name)
-    return list(groups.values())
+    return groups
 
 
 def _pieces(weight: Any, image: mmap.mmap | None) -> Iterator[np.ndarray]:
@@ -38,13 +39,17 @@ def _pieces(weight: Any, image: mmap.mmap | None) -> Iterator[np.ndarray]:
         yield copy.view(-1).view(torch.uint8).numpy()
 
 
+def stored_tensor(weight: Any, image: mmap.mmap | None = None) -> Stored:
+    """`image` is the file that it is a view of."""
+    pieces = functools.partial(_pieces, weight, image)
+    return Stored(dtype_name(weight.dtype), tuple(weight.shape), pieces)
+
+
 def stored_tensors(exported: Any, image: mmap.mmap | None) -> dict[str, Stored]:
-    """Tied weights are there once, under their first name. `image` is what they are views of."""
+    """Tied weights are there once, under their first name."""
     tensors = {}
-    for name, *_ in tied_names(exported):
-        weight = exported.state_dict[name]
+    for name, *_ in tied_names(exported).values():
         # A model that reads a tensor of another type is refused when it is imported.
         with suppress(Unsupported):
-            pieces = functools.partial(_pieces, weight, image)
-            tensors[name] = Stored(dtype_name(weight.dtype), tuple(weight.shape), pieces)
+            tensors[name] = stored_tensor(exported.state_dict[name], image)
     return tensors
