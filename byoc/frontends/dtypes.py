@@ -192,9 +192,9 @@ def _converted(
         builder.emit_func_output(result)
     result = relax.analysis.remove_all_unused(builder.get()["body"].with_attrs(function.attrs))
     if table:
-        for weight, own in expected.items():
-            if own.bounds:
-                entries[weight] = replace(entries[weight], magnitude=list(own.bounds))
+        for weight in expected:
+            if bounds := expected[weight].bounds:
+                entries[weight] = replace(entries[weight], magnitude=list(bounds))
         result = replace(table, weights=list(entries.values())).put_on(result)
     return _with_casts_apart(with_sizes_first(result) if function.is_pure else result)
 

@@ -138,8 +138,8 @@ class _Archive:
         return self._archive.read(self._names[name])
 
     def _data(self, name: str, alignment: int) -> bytearray | memoryview:
-        """A member that is not compressed is read where it lies in the file's image."""
-        if self._image is not None and name in self:
+        """A weight that is not compressed is read where it lies in the file's image."""
+        if self._image is not None and name in self and name.startswith("data/weights/"):
             member = self._archive.getinfo(self._names[name])
             lengths = _LOCAL_HEADER.unpack_from(self._image, member.header_offset)
             start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
@@ -180,7 +180,7 @@ class _Archive:
 
 
 def read_program(file: Any, image: mmap.mmap | None = None) -> Any:
-    """With the file's `image`, the tensors are views of that, and take no memory until read."""
+    """With the file's `image`, the weights are views of that, and take no memory until read."""
     with zipfile.ZipFile(file) as opened:
         archive, old = _Archive(opened, image), "serialized_exported_program.json"
         content = json.loads(archive.read(old if old in archive else "models/model.json"))
