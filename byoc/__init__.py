@@ -10,8 +10,9 @@ from .frontends import bench, from_torch, refresh_weights
 if TYPE_CHECKING:
     from .compiler.explaining import explain
     from .compiler.pipeline import compile, partition, partition_for_cutlass
-    from .frontends.files.loading import load
+    from .frontends.files.loading import load, save_weights
     from .runtime.cuda_graph import CudaGraph
+    from .weights.loading import load_weights
 
 __all__ = [
     "ByocError",
@@ -21,9 +22,11 @@ __all__ = [
     "explain",
     "from_torch",
     "load",
+    "load_weights",
     "partition",
     "partition_for_cutlass",
     "refresh_weights",
+    "save_weights",
 ]
 
 # These import TVM, and most its compiler, which a deployed library and `byoc --help` do without.
@@ -32,8 +35,10 @@ _MODULE_OF = {
     "compile": "compiler.pipeline",
     "explain": "compiler.explaining",
     "load": "frontends.files.loading",
+    "load_weights": "weights.loading",
     "partition": "compiler.pipeline",
     "partition_for_cutlass": "compiler.pipeline",
+    "save_weights": "frontends.files.loading",
 }
 _SUBMODULES = ("ccl", "patterns", "runtime")
 

@@ -1,5 +1,10 @@
 """`--weights`."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -37,7 +42,11 @@ def test_build_once_and_run_with_other_weights(run, folder):
     weights = [value for name, value in outside.tensors(0).items() if name != "rows"]
     assert not any(value.ravel()[0].tobytes() in library for value in weights)
     options = ("--weights", "other.safetensors", "--input", "x=x.npy", "-o", "y.npz")
-    assert run("run", "m.so", *options)[0] == 0
+    # As a process of its own it does without PyTorch, which is as large as some weights.
+    command = [sys.executable, "-X", "importtime", "-m", "byoc", "run", "m.so", *options]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert (result.returncode, "torch._C" in result.stderr) == (0, False)
     outside.assert_result(np.load("y.npz")["output0"], outside.tensors(1))
     assert "give their file with --weights" in run("run", "m.so")[2]
 

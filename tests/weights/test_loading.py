@@ -14,6 +14,7 @@ from byoc.compiler import pipeline, signature
 from byoc.compiler.options import Options
 from byoc.patterns.graph.nodes import Graph
 from byoc.runner import Runner
+from byoc.weights import stored
 from byoc.weights.table import Entry, Table
 from tests.support.devices import both_targets
 from tests.support.graphs import let, module
@@ -38,7 +39,8 @@ def in_16_bits(model):
 
 @both_targets
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 4e-3)])
-def test_one_build_takes_any_weights(model, tmp_path, target, dtype, tolerance):
+def test_one_build_takes_any_weights(model, tmp_path, monkeypatch, target, dtype, tolerance):
+    monkeypatch.setattr(stored, "PIECE_BYTES", 1000)
     runner = Runner(byoc.compile(byoc.load(model, dtype=dtype, weights_outside=True), target))
     x, file = outside.X.astype(dtype), tmp_path / "w.safetensors"
     with pytest.raises(byoc.ByocError, match="call load_weights first"):
