@@ -195,10 +195,20 @@ def _parser() -> argparse.ArgumentParser:
 
     build = add("build", "build a library that TVM's runtime loads", "model")
     build.add_argument("-o", "--output", metavar="FILE.so", required=True)
+    build.add_argument(
+        "--weights",
+        metavar="FILE.safetensors",
+        help="write the model's weights to this file, and leave them out of the library",
+    )
     _add_build_options(build, "this GPU", tune=True)
 
     run = add("run", "run a model or a built library", "run", f"{_MODEL_HELP}, or a library (.so)")
     _add_call_options(run)
+    run.add_argument(
+        "--weights",
+        metavar="PATH",
+        help="read the weights from a safetensors file, or a sharded checkpoint's index or folder",
+    )
     run.add_argument(
         "--check", action="store_true", help="compare each region, then the result, with TVM's"
     )
@@ -217,6 +227,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_tvm_alone() -> None:
+    """TVM imports PyTorch if it can. That takes seconds and 200 MB, and a library needs none."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import tvm  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
@@ -229,6 +249,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
                 for plugin in plugins:
                     load_plugin(plugin)
+            elif argv is None and args.command == "run" and args.model.endswith(".so"):
+                _import_tvm_alone()
             module = importlib.import_module(f".{args.module}", __package__)
             return getattr(module, args.command)(args) or 0
     except BrokenPipeError:
