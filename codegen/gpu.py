@@ -32,9 +32,18 @@ class Gpu:
     def arch(self) -> str:
         return canonical_arch(f"sm_{self.capability}")
 
-    def runs(self, arch: str) -> bool:
-        """Hopper's own instructions exist on no other card; other code runs on every later one."""
-        return self.capability == 90 if arch == HOPPER else self.capability >= int(arch[3:])
+    def picks(self, target: str) -> str | None:
+        """The newest of the target's architectures that it runs; host/cards.h has the same rule.
+
+        Hopper's own instructions exist on no other card; other code runs on every later one.
+        """
+        for arch in reversed(archs_in(target)):
+            if self.capability == 90 if arch == HOPPER else self.capability >= _capability(arch):
+                return arch
+        return None
+
+    def runs(self, target: str) -> bool:
+        return self.picks(target) is not None
 
 
 def canonical_arch(name: str) -> str:
@@ -44,6 +53,20 @@ def canonical_arch(name: str) -> str:
         known = ", ".join(canonical_arch(str(number)) for number in _KNOWN_CAPABILITIES)
         raise ByocError(f"cannot build for {name!r}: the targets are {known} and cpu")
     return HOPPER if parsed[1] == "90" else f"sm_{parsed[1]}"
+
+
+def _capability(arch: str) -> int:
+    return int(arch.removeprefix("sm_").removesuffix("a"))
+
+
+def canonical_target(names: str) -> str:
+    """One architecture, or several as in `sm_80,sm_90a`: each once, and the oldest first."""
+    archs = set(map(canonical_arch, re.findall(r"[^,;\s]+", names) or [names]))
+    return ",".join(sorted(archs, key=_capability))
+
+
+def archs_in(target: str) -> list[str]:
+    return target.split(",")
 
 
 def checked(returned: Sequence[Any]) -> Any:

@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from ..codegen import chain, families, gpu
 from ..codegen.chain import ChainSpec, Link
 from ..codegen.errors import ByocError, Unsupported
+from ..codegen.source import together
 from ..codegen.spec import Spec, Tensor, with_readable_symbols
 from ..patterns.graph.nodes import Graph, Node, handle
 from ..patterns.region import Region, TensorTable, known_shape
@@ -40,7 +42,7 @@ def pattern_of(region: Any) -> str:
     return str(composite_of(region).attrs["Composite"])
 
 
-def _results(graph: Graph) -> list[Node]:
+def results_of(graph: Graph) -> list[Node]:
     def under_aliases(node: Node) -> Node:
         while node.op == "alias":
             node = node.args[0]
@@ -52,7 +54,7 @@ def _results(graph: Graph) -> list[Node]:
 
 def _composite_spec(composite: Any, backend: str, rules: Rules) -> Spec:
     graph = Graph(composite.body)
-    outputs = _results(graph)
+    outputs = results_of(graph)
     last = max(output.index for output in outputs)
     core = [node for node in graph.nodes if node.op != "tuple" and node.index <= last]
     name = str(composite.attrs.get("Composite", backend))
@@ -111,7 +113,7 @@ def spec_of(function: Any, rules: Rules) -> Spec:
 def _chain_of(function: Any, rules: Rules) -> tuple[ChainSpec, dict[str, Spec]]:
     """A function that calls several composites, and their specs by their entry points' names."""
     graph, symbol = Graph(function.body), symbol_of(function)
-    params, results = list(map(graph.node, function.params)), _results(graph)
+    params, results = list(map(graph.node, function.params)), results_of(graph)
     calls = list(filter(_calls_composite, graph.nodes))
     written = {call: _outputs(call) for call in calls}
     computed = [node for outputs in written.values() for node in outputs]
@@ -148,7 +150,8 @@ def _requested_arch(options: Mapping[str, Any]) -> str:
     """The option `arch` or stock TVM's `sm`; else the current target's, this GPU's, or Hopper."""
     target = tvm.target.Target.current(allow_none=True)
     if named := options.get("arch") or options.get("sm"):
-        return gpu.canonical_arch(str(named))
+        names = named if isinstance(named, tvm_ffi.Array | list | tuple) else [named]
+        return gpu.canonical_target(",".join(map(str, names)))
     # A bare "cuda" target means sm_50, which nobody asked for.
     if target is not None and target.kind.name == "cuda" and target.attrs["arch"] != "sm_50":
         return gpu.canonical_arch(str(target.attrs["arch"]))
@@ -167,7 +170,9 @@ def run_codegen(functions: Iterable[Any], options: Mapping[str, Any], _constants
         with _refusing(named[symbol]):
             chains[symbol], parts = _chain_of(named[symbol], rules)
         specs |= parts
-    library = families.generate(specs, asked.settings())
-    for symbol, spec in chains.items():
-        library.add(symbol, spec, chain.emit(spec))
-    return [tvm.runtime.load_static_library(str(library.link_job().run()), sorted(named))]
+    libraries = [families.generate(specs, settings) for settings in asked.each_settings()]
+    for library in libraries:
+        for symbol, spec in chains.items():
+            library.add(symbol, spec, chain.emit(spec))
+    code = together(libraries).link_job().run()
+    return [tvm.runtime.load_static_library(str(code), sorted(named))]

@@ -1,14 +1,15 @@
 """Replaces a module's regions by calls of code: ours from their specs, others' by `RunCodegen`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tvm
 from tvm import ir, relax
 
-from ..codegen import families
+from ..codegen import families, gpu
 from ..codegen.errors import ByocError
 from ..codegen.family import Settings
+from ..codegen.source import together
 from ..codegen.spec import Spec, to_json
 from ..patterns.graph.nodes import Graph, handle
 from ..remainder import in_place, workspaces
@@ -49,13 +50,13 @@ def _called_directly(
 
 
 def _with_cuda_regions(
-    mod: tvm.IRModule, specs: Mapping[str, Spec], settings: Settings
+    mod: tvm.IRModule, specs: Mapping[str, Spec], each: Sequence[Settings]
 ) -> tvm.IRModule:
     """What `RunCodegen` does, but also in private functions and in those that call themselves."""
     if not any(map(is_region, mod.functions.values())):
         return mod
     mod = _called_directly(mod, lambda symbol: (symbol, []))
-    code = families.generate(specs, settings).link_job().run()
+    code = together([families.generate(specs, settings) for settings in each]).link_job().run()
     earlier = mod.attrs.get("external_mods", [])
     library = tvm.runtime.load_static_library(str(code), sorted(specs))
     mod = workspaces.noted(in_place.noted(mod, specs), specs)
@@ -85,9 +86,11 @@ def linked(mod: tvm.IRModule, specs: Mapping[str, Spec], options: Options) -> tv
     for name in others:
         if tvm.get_global_func(f"relax.ext.{name}", allow_missing=True) is None:
             raise ByocError(f"the module has regions for {name}, but relax.ext.{name} is missing")
+        if len(gpu.archs_in(options.arch)) > 1:
+            raise ByocError(f"the module has regions for {name}, which builds for one architecture")
     with blame.named(mod, f"a back end failed on its regions: {', '.join(others or BACKENDS)}"):
         if options.arch == "cpu":
             mod = with_cpu_regions(mod, specs)
         else:
-            mod = _with_cuda_regions(mod, specs, options.settings())
+            mod = _with_cuda_regions(mod, specs, options.each_settings())
         return _with_others_regions(mod, others, options.arch) if others else mod

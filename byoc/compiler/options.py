@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
+import tvm_ffi
 
 from ..codegen import gpu
 from ..codegen.errors import ByocError
@@ -18,7 +19,16 @@ from ..patterns.rules import Rules
 
 
 def resolve_target(target: Any) -> str:
-    """`cpu` or an architecture, from a name, a TVM target, or None for this machine's GPU."""
+    """`cpu` or architectures, from names, TVM's targets, or None for this machine's GPU."""
+    if isinstance(target, str) and len(names := target.replace(",", " ").split()) > 1:
+        target = names
+    if isinstance(target, list | tuple | set | frozenset | tvm_ffi.Array):
+        resolved = set(map(resolve_target, target))
+        if not resolved:
+            raise ByocError("the list of targets is empty")
+        if "cpu" in resolved and len(resolved) > 1:
+            raise ByocError("a library is for the cpu or for GPUs; build one of each")
+        return "cpu" if "cpu" in resolved else gpu.canonical_target(",".join(resolved))
     if isinstance(target, dict | tvm.target.Target):
         parsed = tvm.target.Target(target)
         target = parsed.attrs["arch"] if parsed.kind.name == "cuda" else parsed.kind.name
@@ -26,7 +36,7 @@ def resolve_target(target: Any) -> str:
         if (card := gpu.local_gpu()) is None:
             raise ByocError("this machine has no GPU, so name a target: sm_90a, sm_80 or cpu")
         return card.arch
-    return "cpu" if str(target).lower() in ("cpu", "llvm") else gpu.canonical_arch(str(target))
+    return "cpu" if str(target).lower() in ("cpu", "llvm") else gpu.canonical_target(str(target))
 
 
 @dataclass(frozen=True)
@@ -67,11 +77,19 @@ class Options:
 
     @property
     def arch(self) -> str:
+        """`cpu`, an architecture, or several as in `sm_80,sm_90a`."""
         return self.target or resolve_target(None)
 
+    def each_settings(self) -> list[Settings]:
+        """For generating CUDA: those of each architecture, the oldest first."""
+        lookup_for = Records(self.records).lookup_for
+        return [Settings(a, self.allow_tf32, lookup_for(a)) for a in gpu.archs_in(self.arch)]
+
     def settings(self) -> Settings:
-        """For generating CUDA."""
-        return Settings(self.arch, self.allow_tf32, Records(self.records).lookup_for(self.arch))
+        """Of the architecture that this machine's GPU would pick, or else of the newest."""
+        *older, newest = self.each_settings()
+        picked = (card := gpu.local_gpu()) and card.picks(self.arch) if older else None
+        return next((settings for settings in older if settings.arch == picked), newest)
 
     def _why_left_out(self, entry: PatternRegistryEntry) -> str | None:
         name = entry.backend
@@ -79,9 +97,12 @@ class Options:
             if entry.lower or self.patterns is not None:
                 return None
             return f"the back end {name} has not said which targets it serves, by register_backend"
-        if self.target is None or backend.serves(self.target):
-            return None
-        return f"the back end {name} serves {', '.join(backend.targets)}, not {self.target}"
+        archs = gpu.archs_in(self.target) if self.target else []
+        if missing := [arch for arch in archs if not backend.serves(arch)]:
+            return f"the back end {name} serves {', '.join(backend.targets)}, not {missing[0]}"
+        if len(archs) > 1 and not (entry.lower or backend.entries):
+            return f"the back end {name} builds for one architecture at a time"
+        return None
 
     def left_out(self) -> dict[PatternRegistryEntry, str]:
         """The entries that cannot take part, each with its reason."""

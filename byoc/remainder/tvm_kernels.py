@@ -28,6 +28,7 @@ from . import (
     launches,
     pipeline,
     schedules,
+    streams,
 )
 
 _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
@@ -43,7 +44,9 @@ _log = logging.getLogger("byoc")
 _environment_lock = threading.Lock()
 
 
-def cuda_target(arch: str) -> Any:
+def cuda_target(target: str) -> Any:
+    """For several architectures, that of the oldest: its source compiles for the later ones too."""
+    arch = gpu.archs_in(target)[0]
     limits = {"max_num_threads": 1024, "max_shared_memory_per_block": 48 << 10}
     return tvm.target.Target({"kind": "cuda", "arch": arch, **limits}, host="llvm")
 
@@ -92,6 +95,7 @@ class _Build:
         self._arch, self._allocator = arch, allocator
         cpu = tvm.target.Target(arithmetic.CPU_TARGET)
         self._target = cpu if arch == "cpu" else cuda_target(arch)
+        # TVM launches a kernel in one way on every card, and only Hopper's code waits.
         self._passes = {
             "cpu": arithmetic.CPU_PIPELINE,
             gpu.HOPPER: launches.OVERLAPPING_PIPELINE,
@@ -130,13 +134,20 @@ class _Build:
         with blame.stage("TVM's virtual machine cannot run it"):
             kernels = empty_constants.as_views(kernels)
             lowered = bytecode.to_bytecode_form(kernels, self._target, self._allocator)
-            lowered = lowered if self._arch == "cpu" else host_waits.inserted(lowered)
+            lowered = lowered if self._arch == "cpu" else self._for_cards(lowered)
         with blame.stage(f"TVM cannot generate its code for {self._arch}"):
             built = tvm.compile(
                 lowered, self._target, relax_pipeline=None, tir_pipeline=self._passes
             )
         self._compile_cuda(built.mod)
         return built
+
+    def _for_cards(self, mod: tvm.IRModule) -> tvm.IRModule:
+        mod = host_waits.inserted(mod)
+        # A caller's own allocator answers for its streams.
+        if self._allocator and len(gpu.archs_in(self._arch)) == 1:
+            return mod
+        return streams.served(mod, self._arch)
 
     def _compile_cuda(self, module: Any) -> None:
         if self._arch == "cpu":
@@ -163,7 +174,7 @@ class _Build:
 
 
 def build(mod: tvm.IRModule, arch: str, allocator: str | None = None) -> Any:
-    """`arch` may be `cpu`. `allocator` names a packed function to take the place of TVM's pool."""
+    """`arch` may be `cpu`, or several. `allocator` names a packed function that gives memory."""
     job = _Build(arch, allocator)
     with (
         nullcontext() if arch == "cpu" else _kernels_as_source(),

@@ -32,7 +32,7 @@ class CudaGraph:
         self._vm[function](*self._tensors)  # loads the kernels
         # Waiting for the whole card would spoil what another thread is recording.
         checked(driver.cuStreamSynchronize(tvm_ffi.get_raw_stream(self._device)))
-        # TVM would hand the function's memory to the next caller, while the graph still uses it.
+        # What comes from TVM's pool would go to the next caller, while the graph still uses it.
         memory: list[Any] = []
 
         def keep(_callee: Any, name: str, before: bool, value: Any, *_args: Any) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ToolchainError
+from ..gpu import archs_in
 from . import cache
 from .process import run_guarded
 
@@ -19,7 +20,7 @@ OLDEST_NVCC = (12, 4)
 
 _INSTALL_NVCC = "Install the `cuda` extra (pip install '.[cuda]' in the tvm-byoc checkout)"
 _DEVICE_FLAGS = ("-fatbin", "-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
-_HOST_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique")
+HOST_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique")
 _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 
@@ -165,14 +166,22 @@ def _job(
     return Job(cache.digest(*tools, *files, *contents), suffix, produce)
 
 
+def device_flags(target: str) -> list[str]:
+    """For a fatbin. Its PTX, absent for `sm_90a`, lets later cards run it."""
+    flags = list(_DEVICE_FLAGS)
+    for arch in archs_in(target):
+        virtual = arch.replace("sm_", "compute_")
+        code = arch if arch.endswith("a") else f"[{arch},{virtual}]"
+        flags.append(f"-gencode=arch={virtual},code={code}")
+    return flags
+
+
 def device_job(
-    source: str, arch: str, *, include_dirs: Sequence[Path] = (), flags: Sequence[str] = ()
+    source: str, target: str, *, include_dirs: Sequence[Path] = (), flags: Sequence[str] = ()
 ) -> Job:
-    """CUDA source to a fatbin. Its PTX, absent for `sm_90a`, lets later cards run it."""
+    """CUDA source to a fatbin, with code for each of the target's architectures."""
     nvcc = find_nvcc()
-    virtual = arch.replace("sm_", "compute_")
-    code = arch if arch.endswith("a") else f"[{arch},{virtual}]"
-    options = [*_DEVICE_FLAGS, f"-gencode=arch={virtual},code={code}", *flags]
+    options = [*device_flags(target), *flags]
     cutlass = cutlass_include_dir()
     command = [str(nvcc.path), *options, "-ccbin", find_cxx(), f"-I{cutlass}", "kernel.cu"]
     files = {"kernel.cu": source, **local_headers(source, include_dirs)}
@@ -211,7 +220,7 @@ def host_job(
     """
     compiler = find_cxx()
     nvcc = find_nvcc()
-    options = [*_HOST_FLAGS, "-shared" if shared else "-c"]
+    options = [*HOST_FLAGS, "-shared" if shared else "-c"]
     command = [compiler, *options, f"-I{nvcc.include_dir}", f"-I{ffi_include_dir()}", "host.cc"]
     tools = [cxx_version(compiler), nvcc.version, *options]
     files: dict[str, str | Path] = {"host.cc": source, **local_headers(source, include_dirs)}

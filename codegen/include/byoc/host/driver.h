@@ -135,16 +135,23 @@ class RelaxedCapture {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+// Of its own kind, so that a C caller gets a status of its own.
+struct WrongCard : Error {};
+
+inline WrongCard wrong_card(const char* target, const Device& device) {
+  const std::string card = "sm_" + std::to_string(device.capability);
+  return {{"RuntimeError", std::string("this library was built for ") + target +
+                               ", but cuda:" + std::to_string(device.index) + " is an " + card +
+                               " card; build it again with --arch " + card}};
+}
+
 // Loads a fatbin built for `arch` on the current device.
 inline CUmodule load_module(const void* image, const char* arch, const Device& device) {
   RelaxedCapture relaxed;
   CUmodule module;
   CUresult status = BYOC_DRIVER(cuModuleLoadData)(&module, image);
   if (status == CUDA_ERROR_NO_BINARY_FOR_GPU || status == CUDA_ERROR_INVALID_PTX) {
-    std::string card = "sm_" + std::to_string(device.capability);
-    throw Error{"RuntimeError", std::string("this library was built for ") + arch +
-                                    ", but cuda:" + std::to_string(device.index) + " is an " +
-                                    card + " card; build it again with --arch " + card};
+    throw wrong_card(arch, device);
   }
   check_driver(status, "cuModuleLoadData");
   return module;
