@@ -44,7 +44,9 @@ def files(model: pipeline.Model, options: Options, prefix: str) -> dict[str, str
     folder.check_prefix(prefix)
     parts = pipeline.partitioned(model, _without_collectives(options))
     specs = parts.specs()
-    regions = {backend.symbol_of(f): f for f in parts.mod.functions.values() if backend.is_region(f)}
+    regions = {
+        backend.symbol_of(f): f for f in parts.mod.functions.values() if backend.is_region(f)
+    }
     entries = [
         _entry(symbol, spec, regions[symbol])
         for symbol, spec in specs.items()

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..errors import ByocError
-from ..family import Settings
 from ..families import generate
+from ..family import Settings
 from ..source import MARK, together
 from ..toolchain import compilers
 from . import interface, recipes
@@ -67,7 +67,7 @@ def files(prefix: str, entries: Sequence[Entry], each: Sequence[Settings]) -> di
 
 
 def check_replaceable(path: Path, text: str) -> None:
-    """A file that says it is generated, such as the Makefile, replaces only one that says so too."""
+    """A file that says it is generated, as the Makefile does, replaces only its like."""
     if MARK in text.partition("\n")[0] and path.is_file():
         with path.open("rb") as file:
             if MARK.encode() not in file.readline(200):

@@ -113,10 +113,10 @@ def header(prefix: str, target: str, entries: Sequence[Entry]) -> str:
     return f"""\
 // {MARK} for {target}.
 //
-// Each function puts its work in `stream`, a CUstream or cudaStream_t of the card numbered `device`,
-// and returns without waiting. Any thread may call it. A tensor is row-major and contiguous, lies on
-// that card, and starts at a multiple of 16 bytes. An output shares no memory with another tensor,
-// except as stated. s0, s1... are the sizes that the model leaves open.
+// Each function puts its work in `stream`, a CUstream or cudaStream_t of the card numbered
+// `device`, and returns without waiting. Any thread may call it. A tensor is row-major and
+// contiguous, lies on that card, and starts at a multiple of 16 bytes. An output shares no memory
+// with another tensor, except as stated. s0, s1... are the sizes that the model leaves open.
 #ifndef BYOC_KERNELS_OF_{prefix}
 #define BYOC_KERNELS_OF_{prefix}
 

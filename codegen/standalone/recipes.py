@@ -50,6 +50,7 @@ def script() -> str:
     except ToolchainError:
         here = ""
     major, minor = compilers.OLDEST_NVCC
+    oldest = major * 100 + minor
     return f"""\
 # {MARK}. Usage: sh {SCRIPT} kernel|library SOURCE OUTPUT FLAGS...
 set -eu
@@ -64,7 +65,7 @@ fail() {{
 # Sets `found` to the first of these programs that exists, as an absolute path.
 find_program() {{
   for place do
-    if [ -n "$place" ] && found=$(command -v -- "$place") && [ -f "$found" ] && [ -x "$found" ]; then
+    if found=$(command -v -- "$place") && [ -f "$found" ] && [ -x "$found" ]; then
       case $found in /*) ;; *) found=$PWD/$found ;; esac
       return
     fi
@@ -81,9 +82,8 @@ else
     fail "nvcc was not found. Install the CUDA toolkit, or set BYOC_NVCC to its path."
 fi
 nvcc=$found
-"$nvcc" --version | awk -F '[V.]' '/release.* V/ {{ new = $(NF - 2) * 100 + $(NF - 1) >= \
-{major * 100 + minor} }}
-  END {{ exit !new }}' || fail "$nvcc is not nvcc {major}.{minor} or later."
+version=$("$nvcc" --version | awk -F '[V.]' '/release.* V/ {{ print $(NF-2) * 100 + $(NF-1) }}')
+[ "${{version:-0}}" -ge {oldest} ] || fail "$nvcc is not nvcc {major}.{minor} or later."
 find_program "${{CXX:-g++}}" || fail "${{CXX:-g++}} was not found. Install g++, or set CXX."
 cxx=$found
 

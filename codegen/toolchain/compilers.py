@@ -218,10 +218,11 @@ def host_job(
 
     `embedded` gives the files that the source names in `BYOC_EMBED`.
     """
-    compiler = find_cxx()
-    nvcc = find_nvcc()
+    compiler, nvcc, ffi = find_cxx(), find_nvcc(), ffi_include_dir()
     options = [*HOST_FLAGS, "-shared" if shared else "-c"]
-    command = [compiler, *options, f"-I{nvcc.include_dir}", f"-I{ffi_include_dir()}", "host.cc"]
+    # The messages in TVM's headers name their files, and a library should not hold this path.
+    paths = [f"-I{nvcc.include_dir}", f"-I{ffi}", f"-fmacro-prefix-map={ffi}/="]
+    command = [compiler, *options, *paths, "host.cc"]
     tools = [cxx_version(compiler), nvcc.version, *options]
     files: dict[str, str | Path] = {"host.cc": source, **local_headers(source, include_dirs)}
     files.update(embedded or {})

@@ -12,8 +12,23 @@ namespace byoc {
 
 // A raw pointer has no dtype to check.
 namespace dtype {
-enum Name { float16, bfloat16, float32, float8_e4m3fn, float8_e5m2, int8, uint8, int32, int16,
-            uint16, uint32, int64, uint64, float64, bool8 };
+enum Name {
+  float16,
+  bfloat16,
+  float32,
+  float8_e4m3fn,
+  float8_e5m2,
+  int8,
+  uint8,
+  int32,
+  int16,
+  uint16,
+  uint32,
+  int64,
+  uint64,
+  float64,
+  bool8
+};
 }  // namespace dtype
 
 struct Argument {
@@ -51,7 +66,8 @@ class Call : public NamedCall {
            "s" + std::to_string(&size - sizes_.begin()) + " is negative: " + std::to_string(size));
     }
     for (const Argument& argument : arguments_) {
-      if (argument.bytes(1) >= kMostBytes) refuse(argument, "is too large: the limit is 2^48 bytes");
+      if (argument.bytes(1) >= kMostBytes)
+        refuse(argument, "is too large: the limit is 2^48 bytes");
       if (!argument.bytes()) continue;
       if (!argument.data && argument.role != Argument::kSpare) refuse(argument, "is null");
       if (argument.begin() % 16) refuse(argument, "must start at an address aligned to 16 bytes");

@@ -16,7 +16,6 @@
 #include <mutex>
 #include <optional>
 #include <tuple>
-#include <utility>
 #include <vector>
 
 #include "byoc/host/driver.h"
@@ -62,8 +61,7 @@ class StreamPool {
   std::optional<ffi::Tensor> reuse(const Owner& owner, int64_t bytes, Clock::time_point now) {
     std::lock_guard<std::mutex> lock(mutex_);
     std::deque<Block>& blocks = shelves_[owner][bytes];
-    // In turns, so that a caller who keeps many results does not pay for all of them each time.
-    for (size_t left = std::min<size_t>(blocks.size(), 16); left; --left) {
+    for (size_t left = std::min(blocks.size(), kAtOnce); left; --left) {
       blocks.push_back(std::move(blocks.front()));
       blocks.pop_front();
       if (!blocks.back().memory.unique()) continue;
@@ -98,12 +96,13 @@ class StreamPool {
       shelves_.erase(graph->first);
       graph = graphs_.erase(graph);
     }
-    if (graphs_.size() < before) drop_strays(dropped);
+    if (graphs_.size() < before) drop_strays(strays_.size(), dropped);
   }
 
   // Before `stream` gets a new block: those of the stream that had its handle, and old ones.
   void drop_stale(const Owner& stream, Clock::time_point now, Dropped& dropped) {
     std::lock_guard<std::mutex> lock(mutex_);
+    drop_strays(kAtOnce, dropped);
     // Every thread's own default stream has the same handle.
     if (stream.stream != CU_STREAM_PER_THREAD) {
       auto earlier = shelves_.lower_bound({stream.device, stream.stream, false, 0});
@@ -130,6 +129,9 @@ class StreamPool {
   }
 
  private:
+  // Blocks are looked at in turns, so a caller who keeps many results does not pay for all.
+  static constexpr size_t kAtOnce = 16;
+
   struct Block {
     ffi::Tensor memory;
     Clock::time_point used;
@@ -138,7 +140,8 @@ class StreamPool {
 
   // The pool keeps the last reference, since a cudaFree elsewhere might spoil a capture.
   void drop(ffi::Tensor memory, Dropped& dropped) {
-    (memory.unique() ? dropped.blocks : strays_).push_back(std::move(memory));
+    if (memory.unique()) return dropped.blocks.push_back(std::move(memory));
+    strays_.push_back(std::move(memory));
   }
 
   void drop(Shelf& shelf, Clock::time_point used_before, Dropped& dropped) {
@@ -146,18 +149,22 @@ class StreamPool {
     for (auto sized = shelf.begin(); sized != shelf.end();) {
       std::deque<Block>& blocks = sized->second;
       const auto old = std::partition(blocks.begin(), blocks.end(), is_recent);
-      for (auto block = old; block != blocks.end(); ++block) drop(std::move(block->memory), dropped);
+      for (auto block = old; block != blocks.end(); ++block)
+        drop(std::move(block->memory), dropped);
       blocks.erase(old, blocks.end());
       sized = blocks.empty() ? shelf.erase(sized) : std::next(sized);
     }
   }
 
-  void drop_strays(Dropped& dropped) {
-    for (ffi::Tensor& memory : std::exchange(strays_, {})) drop(std::move(memory), dropped);
+  void drop_strays(size_t most, Dropped& dropped) {
+    for (size_t left = std::min(strays_.size(), most); left; --left) {
+      drop(std::move(strays_.front()), dropped);
+      strays_.pop_front();
+    }
   }
 
   void drop_of_streams(Clock::time_point used_before, Dropped& dropped) {
-    drop_strays(dropped);
+    drop_strays(strays_.size(), dropped);
     for (auto shelf = shelves_.begin(); shelf != shelves_.end();) {
       if (!shelf->first.is_capture) drop(shelf->second, used_before, dropped);
       shelf = shelf->second.empty() ? shelves_.erase(shelf) : std::next(shelf);
@@ -167,7 +174,7 @@ class StreamPool {
   std::mutex mutex_;
   std::map<Owner, Shelf> shelves_;
   std::map<Owner, ffi::ObjectRef> graphs_;
-  std::vector<ffi::Tensor> strays_;  // dropped while in use
+  std::deque<ffi::Tensor> strays_;  // dropped while in use
   Clock::time_point swept_;
 };
 

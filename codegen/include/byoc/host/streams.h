@@ -9,10 +9,10 @@
 #include "byoc/host/cards.h"
 #include "byoc/host/stream_pool.h"
 
-#define BYOC_TVM(name)                                                                    \
-  ([]() -> const ffi::Function& {                                                         \
+#define BYOC_TVM(name)                                                                       \
+  ([]() -> const ffi::Function& {                                                            \
     static const auto* function = new ffi::Function(ffi::Function::GetGlobalRequired(name)); \
-    return *function;                                                                     \
+    return *function;                                                                        \
   }())
 
 namespace byoc {
@@ -46,7 +46,8 @@ Owner owner_of(int device, CUstream stream, CUgraph& graph) {
   static auto* const query = reinterpret_cast<Query*>(driver_symbol("cuStreamGetCaptureInfo_v2"));
   CUstreamCaptureStatus status;
   cuuint64_t capture;
-  check_driver(query(stream, &status, &capture, &graph, nullptr, nullptr), "cuStreamGetCaptureInfo");
+  check_driver(query(stream, &status, &capture, &graph, nullptr, nullptr),
+               "cuStreamGetCaptureInfo");
   if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return {device, stream, true, capture};
   if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
     throw Error{"RuntimeError", "the stream's capture has failed"};
@@ -103,11 +104,13 @@ void guard_constants(ffi::ModuleObj& machine, const ffi::String& function, DLDev
   machine.GetFunction("save_function").value()(function, kGuard, false, new_block(device, 1));
 }
 
+// TVM makes the error, since it may outlive this library.
 template <class Work>
 auto raising(Work work) try {
   return work();
 } catch (const Error& error) {
-  throw ffi::Error(error.kind, error.message, "");
+  TVMFFIErrorSetRaisedFromCStr(error.kind, error.message.c_str());
+  throw ffi::details::MoveFromSafeCallRaised();
 }
 
 // The first step of `function`. `constant` is any of the machine's, and tells its device.
@@ -141,7 +144,8 @@ ffi::Tensor allocate(void* machine, ffi::TensorView constant, ffi::Shape size) {
     DeviceScope scope(Device::get(place.device_id));
     CUgraph graph;
     const Owner owner = owner_of(place.device_id, stream, graph);
-    const int64_t bytes = (std::max<int64_t>(size[0], 1) - 1) / kPageBytes * kPageBytes + kPageBytes;
+    const int64_t bytes =
+        (std::max<int64_t>(size[0], 1) - 1) / kPageBytes * kPageBytes + kPageBytes;
     const auto now = StreamPool::Clock::now();
     if (std::optional<ffi::Tensor> block = pool.reuse(owner, bytes, now)) return *block;
     if (owner.is_capture) {
