@@ -13,7 +13,7 @@ from ..codegen.toolchain import compilers
 from ..patterns.graph.nodes import Graph, Node
 from ..rewrites.bodies import rewrite_bodies, with_values
 
-ENTER, ALLOCATE = "byoc_enter", "byoc_allocate"
+_ENTER, _STORAGE, _TENSOR = "byoc_enter", "byoc_allocate_storage", "byoc_allocate_tensor"
 
 
 def _with_machine(name: str, ty: Any, *args: Any) -> Any:
@@ -29,14 +29,13 @@ def _is_on_the_card(storage: Node) -> bool:
 
 def _with_own_memory(mod: IRModule, constant: Any) -> IRModule:
     def in_body(graph: Graph) -> Any:
-        values = {}
-        for storage in filter(_is_on_the_card, graph.by_op["vm.alloc_storage"]):
-            values[storage] = _with_machine(ALLOCATE, storage.ty, constant, storage.value.args[0])
+        values = {
+            node: _with_machine(_STORAGE, node.ty, constant, node.value.args[0])
+            for node in filter(_is_on_the_card, graph.by_op["vm.alloc_storage"])
+        }
         for node in graph.by_op["vm.alloc_tensor"]:
-            storage, offset, shape, dtype = node.value.args[:4]
-            if node.args[0] in values:
-                view = relax.ExternFunc("runtime.TVMTensorCreateView")
-                values[node] = ir.Call(view, [storage, shape, dtype, offset], ty_args=[node.ty])
+            args = node.value.args[:4]
+            values[node] = ir.Call(relax.ExternFunc(_TENSOR), list(args), ty_args=[node.ty])
         return with_values(graph, values)
 
     return rewrite_bodies(mod, in_body)
@@ -48,7 +47,7 @@ def _entering(function: Any, constant: Any, target: str) -> Any:
     if not any(isinstance(value, ir.Call | relax.If) for value in values):
         return function  # as the signature, which any card may ask for
     texts = ir.StringImm(target), ir.StringImm(function.attrs["global_symbol"])
-    call = _with_machine(ENTER, nothing, constant, *texts)
+    call = _with_machine(_ENTER, nothing, constant, *texts)
     first = relax.BindingBlock([relax.VarBinding(ir.Var("entered", nothing), call)])
     body = relax.BlockBuilder().normalize(relax.SeqExpr([first, *body.blocks], body.body))
     return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
@@ -62,5 +61,5 @@ def served(mod: IRModule, target: str) -> IRModule:
         if isinstance(function, relax.Function):
             mod[var] = _entering(function, constant, target)
     code = compilers.host_job('#include "byoc/host/streams.h"\n').run()
-    library = tvm.runtime.load_static_library(str(code), [ENTER, ALLOCATE])
+    library = tvm.runtime.load_static_library(str(code), [_ENTER, _STORAGE, _TENSOR])
     return mod.with_attr("external_mods", [*mod.attrs.get("external_mods", []), library])

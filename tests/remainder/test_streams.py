@@ -17,6 +17,8 @@ from cuda.bindings import driver
 from tvm import relax
 from tvm.relax import op
 from tvm.runtime.vm import VirtualMachine
+from tvm.script import ir as I
+from tvm.script import relax as R
 
 import byoc
 from byoc.codegen.gpu import checked, using_card
@@ -160,6 +162,25 @@ def test_a_full_card_gets_back_what_other_streams_and_libraries_do_not_use(libra
     at, refusal = next(pair for pair in enumerate(events) if "why" in pair[1])
     assert "used_bytes" in refusal["why"] and refusal["addresses"]
     assert not freed(events[:at]).intersection(refusal["addresses"])
+
+
+@I.ir_module
+class Branching:
+    @R.function
+    def main(x: R.Tensor(("n", 8), "float32"), flag: R.Tensor((), "bool")):
+        y = R.flip(R.flip(x, axis=0), axis=1)
+        if flag:  # noqa: SIM108
+            z = R.sum(R.exp(y), axis=0)
+        else:
+            z = R.max(y, axis=0)
+        return z
+
+
+def test_branches_take_their_memory_from_the_library_too():
+    """A tensor in a branch may lie in a storage from outside it."""
+    text = byoc.compile(Branching, "sm_80").as_text()
+    assert "byoc_allocate_storage" in text and "byoc_allocate_tensor" in text
+    assert "vm.builtin.alloc_storage" not in text and "vm.builtin.alloc_tensor" not in text
 
 
 def test_from_cpp_results_and_errors_outlive_a_library_that_is_unloaded(libraries, tmp_path):

@@ -50,7 +50,7 @@ MODULO = cuda_kernel(
 )
 SHAPES = {
     "image": (2, 8, 8, 64), "filters": (64, 3, 3, 64), "gamma": (64,), "w": (64, 64),
-    "q": (2, 1, 4, 64), "k": (2, "t", 4, 64), "x": (96, 64), "experts": (4, 64, 64),
+    "q": (2, 1, 4, 64), "k": (2, "m", 4, 64), "x": (96, 64), "experts": (4, 64, 64),
     "ends": (4, "int32"), "a": ("n", "m*2", "int32"), "b": ("n", "m*2", "int32"),
 }  # fmt: skip
 
@@ -166,7 +166,7 @@ def test_each_family_gives_the_same_values_through_both_interfaces(arch, tmp_pat
     parts, options = built_folder(tmp_path, arch)
     library, specs = ctypes.CDLL(str(tmp_path / "liball_kernels.so")), parts.specs()
     library.all_last_error.restype = ctypes.c_char_p
-    inputs = random_inputs(module(every_family, *SHAPES.values()), {"t": 3000, "n": 70, "m": 5})
+    inputs = random_inputs(module(every_family, *SHAPES.values()), {"m": 3000, "n": 7})
     inputs[list(SHAPES).index("ends")] = np.array([10, 10, 50, 96], "int32")
     runner, called = Runner(pipeline.built(parts, options)), set()
 

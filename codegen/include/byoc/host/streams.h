@@ -132,14 +132,13 @@ void enter(void* machine, ffi::TensorView constant, ffi::String target, ffi::Str
 }
 
 // At least `size[0]` bytes, for use on the caller's stream.
-ffi::Tensor allocate(void* machine, ffi::TensorView constant, ffi::Shape size) {
-  return raising([&]() -> ffi::Tensor {
+ffi::Any allocate_storage(void* machine, ffi::TensorView constant, ffi::Shape size) {
+  return raising([&]() -> ffi::Any {
     const DLDevice place = constant.device();
     const CUstream stream = own_stream(place);
     if (!stream) {
-      const ffi::Any storage = with_room(
+      return with_room(
           [&] { return BYOC_TVM("vm.builtin.alloc_storage")(machine, size, 0, kByte, "global"); });
-      return BYOC_TVM("vm.builtin.alloc_tensor")(storage, 0, size, kByte).cast<ffi::Tensor>();
     }
     DeviceScope scope(Device::get(place.device_id));
     CUgraph graph;
@@ -160,8 +159,17 @@ ffi::Tensor allocate(void* machine, ffi::TensorView constant, ffi::Shape size) {
   });
 }
 
+// `storage` is a block, or one of TVM's.
+ffi::Any allocate_tensor(ffi::AnyView storage, int64_t offset, ffi::Shape shape, DLDataType dtype) {
+  if (storage.type_index() == kTVMFFITensor) {
+    return BYOC_TVM("runtime.TVMTensorCreateView")(storage, shape, dtype, offset);
+  }
+  return BYOC_TVM("vm.builtin.alloc_tensor")(storage, offset, shape, dtype);
+}
+
 }  // namespace
 }  // namespace byoc
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(byoc_enter, byoc::enter);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(byoc_allocate, byoc::allocate);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(byoc_allocate_storage, byoc::allocate_storage);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(byoc_allocate_tensor, byoc::allocate_tensor);
