@@ -158,7 +158,7 @@ def test_no_kernel_allocates_for_itself():
         return op.cumsum(x, 1), op.nn.avg_pool2d(y, 3, 1, 1)
 
     built = tvm_kernels.build(module(body, ("b", "n", 5), ("n*2", 4, 9, 9)), "sm_80")
-    (host,) = built.mod.imports
+    (host,) = (part for part in built.mod.imports if part.kind != "static_library")
     assert "cumsum" in host.inspect_source() and "AllocWorkspace" not in host.inspect_source()
 
 
