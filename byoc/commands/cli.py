@@ -33,6 +33,16 @@ class _Once(argparse.Action):
         setattr(args, self.dest, value)
 
 
+class _Listed(argparse.Action):
+    """Joins the values of an option that is given several times, with commas."""
+
+    def __call__(
+        self, _parser: Any, args: argparse.Namespace, value: Any, _flag: Any = None
+    ) -> None:
+        earlier = getattr(args, self.dest)
+        setattr(args, self.dest, value if earlier is None else f"{earlier},{value}")
+
+
 class _OncePerName(argparse.Action):
     """Gathers pairs of a name and a value in a dict, and refuses a second value for a name."""
 
@@ -144,7 +154,11 @@ def _add_call_options(command: argparse.ArgumentParser) -> None:
 
 
 def _add_build_options(command: argparse.ArgumentParser, default_arch: str, tune: bool) -> None:
-    command.add_argument("--arch", help=f"sm_90a, sm_80, ... or cpu (default: {default_arch})")
+    command.add_argument(
+        "--arch",
+        action=_Listed,
+        help=f"sm_90a, sm_80, ..., several with commas, or cpu (default: {default_arch})",
+    )
     command.add_argument("--allow-tf32", action="store_true", help="let fp32 matmuls use TF32")
     command.add_argument("--records", metavar="FILE", help="tuning records (default: the cache's)")
     if tune:
@@ -186,11 +200,14 @@ def _parser() -> argparse.ArgumentParser:
     form.add_argument("--json", action="store_true", help="print JSON instead of tables")
     form.add_argument("--html", metavar="FILE", help="write a page that draws the partition")
     explain.add_argument(
-        "--arch", help="whose back ends and kernels count (default: this GPU, if there is one)"
+        "--arch",
+        action=_Listed,
+        help="whose back ends and kernels count (default: this GPU, if there is one)",
     )
 
-    codegen = add("codegen", "write the regions' source to a folder", "model")
+    codegen = add("codegen", "write the regions' source, a C header and a Makefile", "model")
     codegen.add_argument("-o", "--output", metavar="DIR", required=True)
+    codegen.add_argument("--name", help="starts the C functions' names (default: the model's)")
     _add_build_options(codegen, "this GPU", tune=False)
 
     build = add("build", "build a library that TVM's runtime loads", "model")

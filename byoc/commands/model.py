@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..codegen.errors import ByocError
-from ..compiler import pipeline
+from ..codegen.standalone import folder
+from ..compiler import pipeline, standalone
 from ..compiler.options import Options, resolve_target
 from ..frontends.files.loading import load
 from ..page import explain_html
@@ -53,13 +54,14 @@ def explain(args: Namespace) -> None:
 def codegen(args: Namespace) -> None:
     files = Files(args)
     mod = loaded(args, files)
-    library = pipeline.generate_source(mod, gpu_options(args))
-    if not library.entries:
+    name = folder.prefix_from(Path(args.model).stem) if args.name is None else args.name
+    if not (generated := standalone.files(mod, gpu_options(args), name)):
         print("byoc: the model has no region; `byoc explain` says why", file=sys.stderr)
         return
-    texts = {Path(args.output, name): text for name, text in library.files().items()}
-    for path in texts:
+    texts = {Path(args.output, name): text for name, text in generated.items()}
+    for path, text in texts.items():
         files.add_output(path)
+        folder.check_replaceable(path, text)
     for path, text in texts.items():
         _write(path, text)
 

@@ -108,7 +108,7 @@ def compile(
     tune_seconds: float | None = None,
     allocator: str | None = None,
 ) -> Any:
-    """Build `mod` for `target`: `sm_90a`, `sm_80`..., `cpu`, or by default this machine's GPU.
+    """Build `mod` for `target`: `sm_90a`, `sm_80`..., several, `cpu`, or by default this GPU.
 
     `patterns` are the entries to use, the winner first; by default, those of the registry whose
     back ends serve the target. `tune` measures kernels on this GPU, for at most `tune_seconds`,

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..codegen.errors import ByocError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FUNCTION = "byoc_signature"
 # The two halves of a function that has weights.
 TRANSFORM_SUFFIX, PREPARED_SUFFIX = "_transform_params", "_prepared"
@@ -117,7 +117,8 @@ def with_signature(mod: Any, target: str) -> Any:
         for var, function in mod.functions_items()
         if isinstance(function, relax.Function) and "Codegen" not in function.attrs
     }
-    text = json.dumps({"version": FORMAT_VERSION, "target": target, "functions": functions})
+    version = 2 if "," in target else 1  # several architectures
+    text = json.dumps({"version": version, "target": target, "functions": functions})
     builder = relax.BlockBuilder(mod.clone())
     with builder.function(FUNCTION, []):
         builder.emit_func_output(builder.emit(ir.StringImm(text)))

@@ -26,7 +26,7 @@ from .timings import KernelRow, Timings, UntimedRow
 
 _ROUNDS, _ENOUGH_MICROSECONDS = 15, 200_000
 # Functions of a library that run on the host.
-_ON_THE_HOST = ("shape_func", "byoc_wait_for_tensor")
+_ON_THE_HOST = ("shape_func", "byoc_wait_for_tensor", "byoc_enter", "byoc_allocate")
 _RUN, _SKIP = 0, 1  # what an instrument answers
 
 

@@ -239,7 +239,6 @@ def test_links_into_a_folder_of_blobs(run, name):
 @pytest.mark.parametrize(
     ("command", "option", "first", "second"),
     [
-        ("run", "--arch", "sm_80", "sm_90a"),
         ("explain", "--html", "a.html", "b.html"),
         ("codegen", "--output", "a", "b"),
         ("run", "--records", "a", "b"),
