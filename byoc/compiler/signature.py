@@ -11,7 +11,7 @@ from typing import Any
 from ..codegen.errors import ByocError
 from ..weights.table import Entry, Step, Table
 
-# A library without a table of weights is written as 1.
+# A library for one architecture, without a table of weights, is written as 1.
 FORMAT_VERSION = 2
 FUNCTION = "byoc_signature"
 # The two halves of a function that has weights.
@@ -138,7 +138,7 @@ def with_signature(mod: Any, target: str) -> Any:
         if isinstance(function, relax.Function) and "Codegen" not in function.attrs
     }
     parameters = {name: list(map(vars, parameters_of(f))) for name, f in functions.items()}
-    content = {"version": 1, "target": target, "functions": parameters}
+    content = {"version": 2 if "," in target else 1, "target": target, "functions": parameters}
     if tables := {name: asdict(table) for name, f in functions.items() if (table := Table.of(f))}:
         content |= {"version": FORMAT_VERSION, "tables": tables}
     text = json.dumps(content)
