@@ -1,4 +1,4 @@
-"""A group of ranks, which sends host tensors over MPI and device tensors over NCCL."""
+"""A group of ranks, which sends host tensors over MPI or gloo, and device tensors over NCCL."""
 
 import atexit
 import json
@@ -23,11 +23,12 @@ from .environment import (
     require_blocking_nccl,
 )
 from .errors import CollectiveError, CollectiveUsageError
+from .gloo import GlooTransport
 from .handle import Handle
 from .host import HostQueue
 from .mpi import MpiTransport, load_mpi
 from .ops import checked_integer, make_op, require_own_transfers_paired
-from .store import Mailbox, launcher_store, load_torch_distributed
+from .store import Mailbox, launcher_store, load_torch_distributed, torch_sees_a_card
 from .transport import Transport
 
 _live_channels: list["Channel"] = []
@@ -86,7 +87,8 @@ class Channel(Collectives[Handle]):
         self.local_rank = rank if local_rank is None else local_rank
         self._device = None if device is None else checked_integer(device, "device")
         self._settings, self._transport, self._mailbox, self._id = settings, transport, mailbox, id
-        self._queue = HostQueue(settings.queue_depth, bool(transport and transport.allows_threads))
+        threaded = transport.allows_threads if transport else mailbox is not None
+        self._queue = HostQueue(settings.queue_depth, threaded)
         self._engine: DeviceEngine | None = None
         self._connecting = threading.Lock()
         self._closed = False
@@ -108,7 +110,7 @@ class Channel(Collectives[Handle]):
     def from_torch(
         cls, group: Any = None, *, device: int | None = None, timeout: float | None = None
     ) -> Self:
-        """The ranks of a torch.distributed group, by default the world, for device tensors."""
+        """The ranks of a torch.distributed group, by default the world."""
         dist, settings = load_torch_distributed(), read_settings(timeout)
         if not dist.is_initialized():
             raise CollectiveUsageError(
@@ -158,10 +160,10 @@ class Channel(Collectives[Handle]):
         members = [choice[2] for choice in sorted(c for c in choices if c[0] == color)]
         rank, count = members.index(self.rank), len(members)
         transport, mailbox, id = None, None, None
-        if self._transport:
-            transport = self._transport.split(None if color is None else members[0], rank)
-        elif self._mailbox:
+        if self._mailbox:
             mailbox = self._mailbox.subgroup(members[0], rank, count)
+        elif self._transport:
+            transport = self._transport.split(None if color is None else members[0], rank)
         else:
             leads = rank == 0 and color is not None
             id = self._gather(native.unique_id() if leads else b"")[members[0]]
@@ -222,13 +224,21 @@ class Channel(Collectives[Handle]):
 
     def submit_on_host(self, job: Callable[[Transport], None]) -> Handle:
         self._require_open()
-        transport = self._transport
-        if transport is None:
-            raise CollectiveUsageError(
-                "host tensors travel over MPI, which these ranks do not share: launch with "
-                "mpiexec, or pass device tensors"
-            )
+        transport = self._transport or self._connect_gloo()
         return self._queue.submit(lambda: job(transport))
+
+    def _connect_gloo(self) -> Transport:
+        """Not before it is needed, since the ranks of a job on GPUs may have no way to."""
+        if self._mailbox is None:
+            raise CollectiveUsageError(
+                "host tensors travel over MPI or gloo, and these ranks share neither: launch with "
+                "mpiexec or torchrun, or pass device tensors"
+            )
+        with self._connecting:
+            if self._transport is None:
+                store, timeout = self._mailbox.private_store(), self._settings.timeout
+                self._transport = GlooTransport(store, self.rank, self.count, timeout)
+            return self._transport
 
     def device_engine(self, device: int | None = None) -> DeviceEngine:
         self._require_open()
@@ -260,7 +270,7 @@ class Channel(Collectives[Handle]):
 
     def exchange(self, messages: list[bytes]) -> list[bytes]:
         """Send message i to rank i, and return what each rank sent here. It blocks."""
-        if self._transport is None:
+        if self._transport is None and (self._mailbox is None or torch_sees_a_card()):
             return self.device_engine().exchange(messages)
         replies: list[bytes] = []
         self.submit_on_host(lambda transport: replies.extend(transport.exchange(messages))).wait()

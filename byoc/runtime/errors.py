@@ -1,8 +1,12 @@
 """The runtime's errors, registered by name so that native code can raise them too."""
 
+from collections.abc import Sequence
+
 import tvm_ffi
 
 from byoc.codegen.collective.errors import CollectiveError, CollectiveUsageError
+
+_MOST_NAMED = 8
 
 
 class RankMismatchError(CollectiveError):
@@ -17,10 +21,16 @@ for _error in (CollectiveError, CollectiveUsageError, RankMismatchError, Collect
     tvm_ffi.register_error(_error.__name__, _error)
 
 
-def timed_out(rank: int, seconds: float, what: str) -> CollectiveTimeoutError:
+def who(ranks: Sequence[int]) -> str:
+    return " or ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMED]) or "another rank"
+
+
+def timed_out(
+    rank: int, seconds: float, what: str, silent: Sequence[int] = ()
+) -> CollectiveTimeoutError:
     return CollectiveTimeoutError(
-        f"rank {rank} waited {seconds:g} s for {what}. Another rank is dead, absent or running "
-        "something else; if it is only slow, raise BYOC_COLLECTIVE_TIMEOUT"
+        f"rank {rank} waited {seconds:g} s for {what}. {who(silent).capitalize()} is dead, absent "
+        "or running something else; if it is only slow, raise BYOC_COLLECTIVE_TIMEOUT"
     )
 
 

@@ -1,6 +1,6 @@
 """Host collectives over MPI. Every call is a non-blocking one, polled against the time-out."""
 
-import hashlib
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -8,24 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .errors import CollectiveError, CollectiveUsageError, disagreement, timed_out
-from .mpi_calls import TRANSFER_TAG, MpiCalls, Requests
+from .errors import CollectiveError, CollectiveUsageError, timed_out, who
+from .mpi_calls import ROLL_CALL_TAG, MpiCalls, Requests
 from .ops import Op
+from .peers import PeerTransport, must_copy, reduced_type
 from .transport import Transport
 
 _SPIN_SECONDS = 0.005
-_SIGNATURE_BYTES = 128
-
-# MPI has no 16-bit floats, and some builds saturate sums of narrow integers instead of wrapping.
-_WIDER = {
-    "int8": "int32",
-    "uint8": "uint32",
-    "int16": "int32",
-    "uint16": "uint32",
-    "float16": "float32",
-    "bfloat16": "float32",
-}
-_WIDER_FOR_AVERAGE = _WIDER | {"int32": "int64", "uint32": "uint64"}
+_ROLL_CALL_SECONDS = 1.0
 
 # MPI may still touch the buffers of a request that timed out.
 _abandoned: list[Any] = []
@@ -41,22 +31,18 @@ def load_mpi() -> Any:
     return MPI
 
 
-def _average(total: np.ndarray, ranks: int) -> np.ndarray:
-    if total.dtype.kind == "f":
-        return total / ranks
-    return (total - np.fmod(total, ranks)) // ranks  # Toward zero, as NCCL does.
-
-
-class MpiTransport(Transport):
+class MpiTransport(PeerTransport):
     def __init__(self, comm: Any, timeout: float) -> None:
         self._mpi = load_mpi()
-        self._rank, self._count, self._timeout = comm.Get_rank(), comm.Get_size(), timeout
+        super().__init__(comm.Get_rank(), comm.Get_size(), timeout)
         self._failure: CollectiveError | None = None
         level = self._mpi.Query_thread()
         self.allows_threads = level == self._mpi.THREAD_MULTIPLE
         self._main_thread_only = level < self._mpi.THREAD_SERIALIZED
         # Checks have their own communicator, so that a check is never paired with data.
+        self._is_open = False
         self._data, self._control = self._duplicate(comm), self._duplicate(comm)
+        self._is_open = True
 
     def _duplicate(self, comm: Any) -> MpiCalls:
         self._require_permitted_thread()
@@ -80,15 +66,17 @@ class MpiTransport(Transport):
             requests = post()
             while not self._mpi.Request.Testall(requests):
                 waited = time.monotonic() - start
-                if waited > self._timeout:
-                    self._failure = timed_out(self._rank, self._timeout, str(what))
-                    break
                 if waited < _SPIN_SECONDS:
                     os.sched_yield()
+                elif waited > self._timeout or self._hears_roll_call():
+                    seconds = min(self._timeout, round(waited, 3))
+                    self._failure = timed_out(self._rank, seconds, str(what), self._roll_call())
+                    break
                 else:
                     time.sleep(1e-4)
         except self._mpi.Exception as error:
-            self._failure = CollectiveError(f"{what} failed (has another rank died?): {error}")
+            cause = f"{who(self._roll_call())} may have died"
+            self._failure = CollectiveError(f"{what} failed ({cause}): {error}")
         if self._failure:
             from mpi4py.run import set_abort_status
 
@@ -96,6 +84,26 @@ class MpiTransport(Transport):
             # MPI_Finalize would wait for the missing rank; this ends the job at exit instead.
             set_abort_status(1)
             raise self._failure
+
+    def _hears_roll_call(self) -> bool:
+        return self._is_open and self._control.comm.Iprobe(tag=ROLL_CALL_TAG)
+
+    def _roll_call(self) -> list[int]:
+        """The ranks that are silent. Each that waits on this channel answers, and fails too."""
+        if not self._is_open:
+            return []
+        comm, silent = self._control.comm, [p for p in range(self._count) if p != self._rank]
+        for peer in silent:
+            with contextlib.suppress(self._mpi.Exception):
+                _abandoned.append(comm.Isend(b"", peer, ROLL_CALL_TAG))
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        while silent and time.monotonic() < deadline:
+            time.sleep(1e-3)
+            for peer in list(silent):
+                with contextlib.suppress(self._mpi.Exception):
+                    if comm.Iprobe(peer, ROLL_CALL_TAG):
+                        silent.remove(peer)
+        return silent
 
     def exchange(self, messages: list[bytes]) -> list[bytes]:
         what = "a set-up exchange"
@@ -107,51 +115,23 @@ class MpiTransport(Transport):
         self._complete(what, lambda: self._control.trade(sources, replies))
         return [reply.tobytes() for reply in replies]
 
-    def agree(self, groups: list[list[Op]]) -> None:
-        calls: list[str] = []
-        for group in groups:
-            names = [str(op) for op in group if not op.pairwise]
-            if names and calls:
-                names[0] += " in a new group"
-            calls += names
-        if calls:
-            self._compare_collectives(calls)
-        pairs = [op for group in groups for op in group if op.pairwise and op.peer != self._rank]
-        if pairs:
-            self._compare_pairs(pairs)
+    def _gather(self, what: object, mine: bytes) -> bytes:
+        everyones = bytearray(len(mine) * self._count)
+        self._complete(what, lambda: [self._control.comm.Iallgather(mine, everyones)])
+        return bytes(everyones)
 
-    def _compare_collectives(self, calls: list[str]) -> None:
-        text = "\n".join([*calls, "no further collective"]).encode()
-        digest = hashlib.sha256(text).digest()
-        digests = bytearray(len(digest) * self._count)
-        self._complete(calls[0], lambda: [self._control.comm.Iallgather(digest, digests)])
-        if digests == digest * self._count:
-            return
-        lists = [reply.decode().split("\n") for reply in self.exchange([text] * self._count)]
-        for other, theirs in enumerate(lists):
-            for expected, found in zip(lists[0], theirs, strict=False):
-                if expected != found:
-                    raise disagreement(0, expected, other, found)
-
-    def _compare_pairs(self, pairs: list[Op]) -> None:
-        # Both ends list transfers toward the higher rank first, which pairs sends with receives.
-        pairs.sort(key=lambda op: (op.kind == "send") != (self._rank < (op.peer or 0)))
-        replies = [bytearray(_SIGNATURE_BYTES) for _ in pairs]
+    def _swap(self, what: object, peers: list[int], messages: list[bytes]) -> list[bytes]:
+        sources = [np.frombuffer(message, np.uint8) for message in messages]
+        replies = [np.empty_like(source) for source in sources]
 
         def post() -> Requests:
-            comm = self._control.comm
-            sends = [comm.Isend(str(op).encode(), op.peer, TRANSFER_TAG) for op in pairs]
-            receives = zip(replies, pairs, strict=True)
-            return sends + [comm.Irecv(reply, op.peer, TRANSFER_TAG) for reply, op in receives]
+            requests = []
+            for peer, source, reply in zip(peers, sources, replies, strict=True):
+                requests += self._control.send(source, peer) + self._control.recv(reply, peer)
+            return requests
 
-        self._complete(pairs[0], post)
-        for op, reply in zip(pairs, replies, strict=True):
-            theirs = reply.rstrip(b"\0").decode()
-            opposite = "recv" if op.kind == "send" else "send"
-            if not theirs.startswith(f"{opposite} of {op.payload} "):
-                if theirs.startswith(op.kind):
-                    theirs += "; record an exchange in one command buffer"
-                raise disagreement(self._rank, str(op), op.peer or 0, theirs)
+        self._complete(what, post)
+        return [reply.tobytes() for reply in replies]
 
     def run(self, group: list[Op]) -> None:
         finishers: list[Callable[[], None]] = []
@@ -174,11 +154,9 @@ class MpiTransport(Transport):
     def _source(self, op: Op) -> Any:
         if op.send is None:
             return None
-        copy = op.stage_send or (op.kind != "broadcast" and op.send.overlaps(op.recv))
         if op.reduction is None:
-            return op.send.as_bytes().copy() if copy else op.send.as_bytes()
-        wider = _WIDER_FOR_AVERAGE if op.reduction == "avg" else _WIDER
-        return op.send.as_values().astype(wider.get(op.send.dtype, op.send.dtype), copy=copy)
+            return op.send.as_bytes().copy() if must_copy(op) else op.send.as_bytes()
+        return op.send.as_values().astype(reduced_type(op), copy=must_copy(op))
 
     def _post(self, op: Op, source: Any) -> Requests:
         peer = op.peer or 0
@@ -202,13 +180,7 @@ class MpiTransport(Transport):
         target = total = op.recv.as_values()
         if source.dtype != target.dtype or op.reduction == "avg":
             total = np.empty(op.count, source.dtype)
-
-            def finish() -> None:
-                result = _average(total, self._count) if op.reduction == "avg" else total
-                with np.errstate(over="ignore"):
-                    np.copyto(target, result, casting="unsafe")
-
-            finishers.append(finish)
+            finishers.append(lambda: self._store_total(op, total, target))
         if op.kind == "reduce":
             return self._data.reduce(source, total, how, root)
         start = self._data.all_reduce if op.kind == "all_reduce" else self._data.reduce_scatter

@@ -10,7 +10,7 @@ import numpy as np
 
 SLICE_BYTES = 1 << 30
 # A rank may post its own transfers before or after a collective that is made of transfers.
-TRANSFER_TAG, _TRADE_TAG = 0, 1
+_TRANSFER_TAG, _TRADE_TAG, ROLL_CALL_TAG = 0, 1, 2
 
 Requests = list[Any]
 
@@ -27,10 +27,10 @@ class MpiCalls:
         self.comm = comm
         self._mpi, self._rank, self._count = mpi, comm.Get_rank(), comm.Get_size()
 
-    def send(self, source: np.ndarray, peer: int, tag: int = TRANSFER_TAG) -> Requests:
+    def send(self, source: np.ndarray, peer: int, tag: int = _TRANSFER_TAG) -> Requests:
         return [self.comm.Isend(part, peer, tag) for part in _slices(source)]
 
-    def recv(self, target: np.ndarray, peer: int, tag: int = TRANSFER_TAG) -> Requests:
+    def recv(self, target: np.ndarray, peer: int, tag: int = _TRANSFER_TAG) -> Requests:
         return [self.comm.Irecv(part, peer, tag) for part in _slices(target)]
 
     def trade(self, sources: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> Requests:

@@ -5,7 +5,7 @@ import itertools
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +23,12 @@ def load_torch_distributed() -> Any:
             "install it, launch with mpiexec, or set BYOC_CHANNEL_ID"
         ) from error
     return torch.distributed
+
+
+def torch_sees_a_card() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
 
 
 @functools.cache
@@ -69,12 +75,22 @@ class Mailbox:
         except RuntimeError as error:
             raise self._timed_out() from error
 
+    def private_store(self) -> Any:
+        """Once every rank has asked, a part of the store that only they use."""
+        self.gather(b"")
+        return load_torch_distributed().PrefixStore(f"{self._prefix}/{self._round}.", self._store)
+
     def _read(self, keys: list[str]) -> list[bytes]:
-        self._store.wait(keys, timedelta(seconds=self._timeout))
+        """Rank i writes key i."""
+        try:
+            self._store.wait(keys, timedelta(seconds=self._timeout))
+        except RuntimeError as error:
+            silent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            raise self._timed_out(silent) from error
         return [bytes(self._store.get(key)) for key in keys]
 
-    def _timed_out(self) -> CollectiveError:
-        return timed_out(self._rank, self._timeout, "a set-up exchange")
+    def _timed_out(self, silent: Sequence[int] = ()) -> CollectiveError:
+        return timed_out(self._rank, self._timeout, "a set-up exchange", silent)
 
     def _ask_for_prefix(self) -> str:
         reply_to = f"byoc/{uuid.uuid4()}"
@@ -89,7 +105,7 @@ class Mailbox:
         missing, deadline = list(range(1, self._count)), time.monotonic() + self._timeout
         while missing := [rank for rank in missing if not store.check([f"{prefix}/joined/{rank}"])]:
             if time.monotonic() > deadline:
-                raise self._timed_out()
+                raise self._timed_out(missing)
             for request in (f"{self._name}/{rank}" for rank in missing):
                 if store.check([request]):
                     store.set(store.get(request).decode(), prefix)

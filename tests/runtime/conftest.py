@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -103,3 +104,25 @@ def launch(tmp_path_factory):
         return Outcome(statuses, (folder / "log").read_text(), results)
 
     return run
+
+
+@pytest.fixture
+def torchrun_environment():
+    dist = pytest.importorskip("torch.distributed")
+    # Like torchrun, this process serves the store; unlike it, on loopback alone.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+
+    def environment(rank, count):
+        return {
+            "RANK": str(rank),
+            "WORLD_SIZE": str(count),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "NCCL_HOSTID": f"rank{rank}",
+            "NCCL_NET": "Socket",
+        }
+
+    return environment

@@ -1,7 +1,7 @@
 """Real ranks: MPI anywhere, NCCL where there is a GPU. The checks themselves are in ranks/."""
 
 import re
-import socket
+import signal
 import sys
 from pathlib import Path
 
@@ -52,26 +52,32 @@ def test_an_absent_mpi_rank_is_an_error_that_ends_the_job(launch):
     assert outcome.statuses not in ([0], ["timed out"])
 
 
-@pytest.fixture
-def torchrun_environment():
-    dist = pytest.importorskip("torch.distributed")
-    # Like torchrun, this process serves the store; unlike it, on loopback alone.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+def test_values_over_gloo(launch, torchrun_environment):
+    outcome = launch("values.py", 3, "host", environment=torchrun_environment)
+    for check in checks_in("collective_checks", "buffer_checks", "forest_checks"):
+        if "_mpi_" not in check:
+            outcome.require(check)
+    assert outcome.statuses == [0, 0, 0], outcome.output
 
-    def environment(rank, count):
-        return {
-            "RANK": str(rank),
-            "WORLD_SIZE": str(count),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(store.port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-            "NCCL_HOSTID": f"rank{rank}",
-            "NCCL_NET": "Socket",
-        }
 
-    return environment
+@pytest.mark.parametrize("moment", ["between_calls", "within_a_call"])
+def test_a_rank_that_is_killed_is_named_over_gloo(launch, torchrun_environment, moment):
+    outcome = launch("killed.py", 3, moment, "600", environment=torchrun_environment)
+    for rank in (0, 1):
+        assert re.search(f"rank {rank} ends: .*, but rank 2 has died", outcome.output), (
+            outcome.output
+        )
+    assert outcome.statuses == [1, 1, -signal.SIGKILL]
+
+
+def test_a_rank_that_is_killed_is_named_over_mpi(launch):
+    if not Path(sys.executable).with_name("mpiexec").exists():
+        pytest.skip("only MPICH's launcher can be told to leave the other ranks running")
+    python = ("-disable-auto-cleanup", sys.executable)
+    outcome = launch("killed.py", 3, "within_a_call", "3", python=python)
+    # The first rank to exit ends the job.
+    assert set(re.findall(r"ends: .*?\. (Rank .*?) is dead", outcome.output)) == {"Rank 2"}
+    assert outcome.statuses not in ([0], ["timed out"])
 
 
 @pytest.mark.parametrize("memory", ["host", on_gpu("device", id="device")])

@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 from harness import FLOATS, INTEGERS, Host, assert_same, numpy_type
-from mpi4py import MPI
 
 from byoc.runtime import Channel, CollectiveUsageError, RankMismatchError, mpi_calls
 
@@ -200,6 +199,8 @@ def check_split(channel, memory):
 
 
 def check_from_an_mpi_communicator(channel, memory):
+    from mpi4py import MPI
+
     backwards = MPI.COMM_WORLD.Split(0, -channel.rank)
     with Channel.from_mpi(backwards) as mirrored:
         tensor = memory.put([channel.rank])

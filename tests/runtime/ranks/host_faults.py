@@ -13,7 +13,8 @@ def check_an_absent_rank(channel):
     tensor = np.ones(4096, np.float32)
     handle = channel.all_reduce(tensor)
     assert not handle.done()
-    with pytest.raises(CollectiveTimeoutError, match=r"waited 2 s for all_reduce\(sum\) of 4096"):
+    cause = r"waited 2 s for all_reduce\(sum\) of 4096 float32. Rank 1 is dead, absent"
+    with pytest.raises(CollectiveTimeoutError, match=cause):
         handle.wait()
     with pytest.raises(CollectiveTimeoutError):
         channel.broadcast(tensor).wait()

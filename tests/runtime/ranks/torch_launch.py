@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 from harness import FOLDER, LAUNCH, MEMORIES, assert_same, record
 
-from byoc.runtime import Channel, CollectiveTimeoutError, CollectiveUsageError
+from byoc.runtime import Channel, CollectiveTimeoutError
 
 
 def exercise(channel):
@@ -15,8 +15,9 @@ def exercise(channel):
     mirrored = channel.split(5, key=-channel.rank)
     assert (mirrored.rank, mirrored.count) == (1 - channel.rank, 2)
     mirrored.barrier()
-    with pytest.raises(CollectiveUsageError, match="travel over MPI"):
-        channel.all_reduce(np.ones(2))
+    ranks = np.array([channel.rank])
+    mirrored.broadcast(ranks).wait()
+    assert_same(ranks, [1])
     if memory.on_device:
         tensor = memory.put([channel.rank])
         mirrored.broadcast(tensor).wait()
@@ -36,7 +37,7 @@ def check_from_a_group():
 def check_an_absent_rank():
     channel = Channel.from_torch(timeout=0.3)
     if channel.rank == 0:
-        with pytest.raises(CollectiveTimeoutError):
+        with pytest.raises(CollectiveTimeoutError, match="Rank 1 is dead, absent"):
             channel.barrier()
     dist.barrier()
 

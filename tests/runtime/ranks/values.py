@@ -6,7 +6,7 @@ import buffer_checks
 import collective_checks
 import device_checks
 import forest_checks
-from harness import MEMORIES, record
+from harness import LAUNCH, MEMORIES, record
 
 from byoc.runtime import default_channel
 
@@ -14,5 +14,5 @@ memory = MEMORIES[sys.argv[1]]()
 modules = [collective_checks, buffer_checks, forest_checks]
 for module in modules + [device_checks] * memory.on_device:
     for name, check in list(vars(module).items()):
-        if name.startswith("check_"):
+        if name.startswith("check_") and (LAUNCH.launcher == "mpiexec" or "_mpi_" not in name):
             record(check, default_channel(), memory)
