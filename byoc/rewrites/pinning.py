@@ -100,3 +100,20 @@ def pin_writes(mod: IRModule) -> IRModule:
     """Pins each write in place, so that no read of its tensor moves across it."""
     writers = {name for name, graph in all_graphs(mod) if any(map(graph.by_op.get, IN_PLACE_OPS))}
     return _pinned(mod, writers, IN_PLACE_OPS) if writers else mod
+
+
+def without_dead_code(mod: IRModule) -> IRModule:
+    """Before regions are pinned. A collective of `main` stays, since other ranks wait for it."""
+    main, eliminate = mod["main"], relax.transform.DeadCodeElimination()
+    if not (collectives := graph_of(main.body).collectives):
+        return eliminate(mod)
+
+    def returning(function: Any, result: Any) -> Any:
+        body = relax.BlockBuilder().normalize(relax.SeqExpr(function.body.blocks, result))
+        return relax.Function(function.params, body, None, function.is_pure, function.attrs)
+
+    mod = mod.clone()
+    mod["main"] = returning(main, relax.Tuple([main.body.body, *(n.var for n in collectives)]))
+    mod = eliminate(mod)
+    mod["main"] = returning(mod["main"], main.body.body)
+    return mod

@@ -1,6 +1,6 @@
-"""Collectives over NCCL and MPI, command buffers and star forests. Needs no TVM compiler."""
+"""Collectives over NCCL, MPI and gloo, command buffers and star forests. Needs no compiler."""
 
-from .channel import Channel, default_channel, set_default_channel
+from .channel import Channel, default_channel, named_channel, set_channel, set_default_channel
 from .command_buffer import CommandBuffer
 from .errors import (
     CollectiveError,
@@ -9,6 +9,7 @@ from .errors import (
     RankMismatchError,
 )
 from .handle import Handle
+from .link import Link
 from .native import INCLUDE_DIR, unique_id
 from .star_forest import Exchange, StarForest
 
@@ -21,9 +22,12 @@ __all__ = [
     "CommandBuffer",
     "Exchange",
     "Handle",
+    "Link",
     "RankMismatchError",
     "StarForest",
     "default_channel",
+    "named_channel",
+    "set_channel",
     "set_default_channel",
     "unique_id",
 ]

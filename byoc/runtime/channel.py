@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any, Self
 
 import tvm_ffi
@@ -26,14 +27,17 @@ from .errors import CollectiveError, CollectiveUsageError
 from .gloo import GlooTransport
 from .handle import Handle
 from .host import HostQueue
+from .link import Link, agreed_link
 from .mpi import MpiTransport, load_mpi
 from .ops import checked_integer, make_op, require_own_transfers_paired
+from .probes import CardProbe, HostProbe
 from .store import Mailbox, launcher_store, load_torch_distributed, torch_sees_a_card
 from .transport import Transport
 
 _live_channels: list["Channel"] = []
 _spent_ids: set[bytes] = set()
-_default: "Channel | None" = None
+# What compiled modules use. None is the name of the default channel.
+_named: dict[str | None, "Channel"] = {}
 _opening_default = threading.Lock()
 
 
@@ -90,6 +94,7 @@ class Channel(Collectives[Handle]):
         threaded = transport.allows_threads if transport else mailbox is not None
         self._queue = HostQueue(settings.queue_depth, threaded)
         self._engine: DeviceEngine | None = None
+        self._host_link: Link | None = None
         self._connecting = threading.Lock()
         self._closed = False
         _live_channels.append(self)
@@ -124,9 +129,8 @@ class Channel(Collectives[Handle]):
         rank, count = dist.get_rank(group), dist.get_world_size(group)
         if count == 1:
             return cls(0, 1, device=device, timeout=timeout)
-        mailbox = Mailbox.open(
-            group.get_group_store(), group.group_name, rank, count, settings.timeout
-        )
+        store = group.get_group_store()
+        mailbox = Mailbox.open(store, group.group_name, rank, count, settings.timeout, group)
         return cls.__new__(cls)._open(rank, count, settings, device, mailbox=mailbox)
 
     def __repr__(self) -> str:
@@ -183,6 +187,24 @@ class Channel(Collectives[Handle]):
         """
         return self.device_engine(device).index
 
+    def link(self, *, host: bool = False) -> Link | None:
+        """How fast the ranks' cards, or their hosts, reach each other; None for one rank.
+
+        Every rank takes part in the first call, and gets the same figures.
+        """
+        if self.count == 1:
+            return None
+        if not host:
+            engine = self.device_engine()
+            return engine.link or self.settle_link(engine.lib.side_stream(engine.address))
+
+        def measure(transport: Transport) -> None:
+            self._host_link = agreed_link(HostProbe(self.rank, self.count, transport))
+
+        if self._host_link is None:
+            self.submit_on_host(measure).wait()
+        return self._host_link
+
     def synchronize(self) -> None:
         """Wait for everything that this rank has submitted."""
         self._queue.synchronize()
@@ -200,8 +222,8 @@ class Channel(Collectives[Handle]):
             return
         self._closed = True
         _live_channels.remove(self)
-        if self is _default:
-            set_default_channel(None)
+        for name in [name for name, channel in _named.items() if channel is self]:
+            _give_name(name, None)
         try:
             self.synchronize()
         finally:
@@ -216,7 +238,16 @@ class Channel(Collectives[Handle]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # The rest serves command buffers and star forests.
+    # The rest serves command buffers, star forests and compiled modules.
+
+    def settle_link(self, stream: int) -> Link | None:
+        """Regions choose their chunks by it from now on, or by assumed figures if it is None."""
+        engine = self.device_engine()
+        may_measure = not engine.lib.is_capturing(engine.address, stream)
+        link = agreed_link(CardProbe(self.rank, self.count, engine, stream), may_measure)
+        engine.lib.set_link(engine.address, *(astuple(link) if link else (0.0, 0.0)))
+        engine.link = link
+        return link
 
     def _require_open(self) -> None:
         if self._closed:
@@ -310,26 +341,55 @@ def _join_launch(
 
 def default_channel() -> Channel:
     """The channel that compiled modules use: `Channel()`, unless another was set."""
-    global _default
     with _opening_default:
-        if _default is None:
-            _default = Channel()
-        return _default
+        if None not in _named:
+            _named[None] = Channel()
+        return _named[None]
+
+
+def named_channel(name: str | None) -> Channel:
+    """The channel of the collectives that were built with this name."""
+    if name is None:
+        return default_channel()
+    if name not in _named:
+        raise CollectiveUsageError(
+            f"no open channel is named {name!r}; give one that name with byoc.runtime.set_channel"
+        )
+    return _named[name]
+
+
+def _give_name(name: str | None, channel: Channel | None) -> None:
+    if channel is not None and not isinstance(channel, Channel):
+        raise CollectiveUsageError(
+            f"the {name or 'default'} channel must be a Channel, not {channel!r}"
+        )
+    earlier = _named.pop(name, None)
+    if channel:
+        _named[name] = channel
+    if earlier and earlier._engine:
+        earlier._engine.lib.forget_channels()
 
 
 def set_default_channel(channel: Channel | None) -> None:
     """Make compiled modules use `channel`; None goes back to the launcher's ranks."""
-    global _default
-    if channel is not None and not isinstance(channel, Channel):
-        raise CollectiveUsageError(f"the default channel must be a Channel, not {channel!r}")
-    if _default is not None and _default._engine:
-        _default._engine.lib.forget_default()
-    _default = channel
+    _give_name(None, channel)
 
 
-@tvm_ffi.register_global_func("byoc.runtime.connect_default")
-def _connect_default(device: int) -> int:
-    return default_channel().device_engine(device).address
+def set_channel(name: str, channel: Channel | None) -> None:
+    """Make the collectives that were built with this name use `channel`; None frees the name."""
+    if not isinstance(name, str) or not name:
+        raise CollectiveUsageError(f"a channel's name is a string that is not empty, not {name!r}")
+    _give_name(name, channel)
+
+
+@tvm_ffi.register_global_func("byoc.runtime.connect")
+def _connect(device: int, name: str | None = None) -> int:
+    return named_channel(name).device_engine(device).address
+
+
+@tvm_ffi.register_global_func("byoc.runtime.settle_link")
+def _settle_link(stream: int, name: str | None = None) -> int:
+    return int(named_channel(name).settle_link(stream) is not None)
 
 
 @atexit.register

@@ -14,6 +14,7 @@ from . import native
 from .environment import Settings
 from .errors import CollectiveUsageError
 from .handle import Handle
+from .link import Link
 from .ops import KINDS, Op
 
 _OP = struct.Struct("=iiiBBHqQQii")  # Op in byoc/collective.h
@@ -97,6 +98,7 @@ class DeviceEngine:
             settings.events,
             settings.staging_bytes,
         )
+        self.link: Link | None = None
         self._repeat = self.lib.repeat
         self._calls: dict[tuple[Any, ...], int] = {}
 

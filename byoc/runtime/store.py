@@ -4,14 +4,16 @@ import functools
 import itertools
 import time
 import uuid
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from .errors import CollectiveError, timed_out
 
-_opened: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+# A name may come back with other members, so each group counts for itself.
+_opened_by_group: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
+_opened_by_launcher: Iterator[int] = itertools.count()
 
 
 def load_torch_distributed() -> Any:
@@ -55,9 +57,14 @@ class Mailbox:
         self._round = 0
 
     @classmethod
-    def open(cls, store: Any, group: str, rank: int, count: int, timeout: float) -> "Mailbox":
-        """The ranks of `group` open their mailboxes in the same order."""
-        return cls(store, f"byoc/{group}/{next(_opened[group])}", rank, count, timeout)
+    def open(
+        cls, store: Any, name: str, rank: int, count: int, timeout: float, group: Any = None
+    ) -> "Mailbox":
+        """The ranks of `group`, or else the launcher's, open their mailboxes in the same order."""
+        opened = _opened_by_launcher
+        if group is not None:
+            opened = _opened_by_group.setdefault(group, itertools.count())
+        return cls(store, f"byoc/{name}/{next(opened)}", rank, count, timeout)
 
     def subgroup(self, color: int, rank: int, count: int) -> "Mailbox":
         name = f"{self._prefix}/split{self._round}.{color}"

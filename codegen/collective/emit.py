@@ -18,6 +18,13 @@ def _buffer(spec: Spec, number: int | None) -> str:
     return "{}" if number is None else f"{{t{number}, {product(spec.tensors[number].shape)}}}"
 
 
+def _ranks(channel: str | None) -> str:
+    if channel is None:
+        return "const byoc::Ranks ranks(call);"
+    name = "".join(f"\\{byte:03o}" for byte in channel.encode())
+    return f'const byoc::Ranks ranks(call, "{name}");'
+
+
 def _rank_check(collective: Collective) -> list[str]:
     if collective.ranks is None:
         return []
@@ -44,7 +51,7 @@ def _member_statements(spec: GroupSpec, member: Member) -> list[str]:
 
 
 def emit_group(spec: GroupSpec) -> RegionCode:
-    body = ["const byoc::Ranks ranks(call);", "byoc::CollectiveGroup group(ranks);"]
+    body = [_ranks(spec.channel), "byoc::CollectiveGroup group(ranks);"]
     body += [line for member in spec.members for line in _member_statements(spec, member)]
     return RegionCode([*body, "group.run();"], "byoc/collective/group.h")
 
@@ -64,7 +71,7 @@ def emit_overlap(spec: OverlapSpec, plan: Plan, arch: str) -> RegionCode:
         "auto multiply = [&](const byoc::Problem& problem) {",
         *(f"  {line}" for line in launches),
         "};",
-        "const byoc::Ranks ranks(call);",
+        _ranks(spec.channel),
         *_rank_check(collective),
         f"byoc::Overlap(ranks, problem, {element_bytes}, multiply)",
         f"    .{collective.kind}({', '.join(arguments)});",

@@ -1,12 +1,12 @@
 """The specs of regions that run collectives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..errors import Cause, Unsupported
 from ..expr.dtypes import DTYPES
 from ..expr.sizes import ONE, Size, product
 from ..gemm.spec import GemmSpec
-from ..spec import Effect, Spec
+from ..spec import OPTIONAL, Effect, Spec
 from .reductions import REDUCIBLE, REDUCING_KINDS, REDUCTIONS
 
 MOVABLE = frozenset({*REDUCIBLE, *DTYPES})
@@ -17,7 +17,8 @@ class Collective:
     """`kind` is one of the runtime's, or `scatter`, which splits the root's tensor along `axis`.
 
     `peer` is the root or the other end; if `relative`, it counts on from this rank, in a ring.
-    `ranks` is the number of ranks that the shapes were made for, if they depend on it.
+    `ranks` is the number of ranks that the shapes were made for, if they depend on it. `channel`
+    is the name of the channel, unless that is the default one.
     """
 
     kind: str
@@ -26,6 +27,11 @@ class Collective:
     relative: bool = False
     ranks: int | None = None
     axis: int = 0
+    channel: str | None = field(default=None, metadata=OPTIONAL)
+
+    @property
+    def FIRST_FORMAT(self) -> int:
+        return 1 if self.channel is None else 3
 
     @property
     def splits(self) -> bool:
@@ -47,13 +53,17 @@ class Collective:
             raise Unsupported(f"{self.kind} cannot run among {self.ranks} ranks")
         if self.peer is not None and not -(2**31) * self.relative <= self.peer < 2**31:
             raise Unsupported(f"{self.kind} names rank {self.peer}, which cannot exist")
+        name = self.channel
+        if name is not None and not (isinstance(name, str) and name and name.isprintable()):
+            raise Unsupported(f"a channel's name is printable text, unlike {name!r}")
 
     def __str__(self) -> str:
         text = f"{self.kind}({self.reduction})" if self.reduction else self.kind
         if self.peer is not None:
             word = {"send": "to", "recv": "from"}.get(self.kind, "with root")
             text += f" {word} rank{self.peer:+}" if self.relative else f" {word} {self.peer}"
-        return text if self.ranks is None else f"{text} among {self.ranks}"
+        text += "" if self.ranks is None else f" among {self.ranks}"
+        return text if self.channel is None else f"{text} on {self.channel}"
 
 
 @dataclass(frozen=True)
@@ -71,9 +81,13 @@ class Member:
 
 @dataclass(frozen=True)
 class GroupSpec(Spec):
-    """Independent collectives, which go out as one NCCL group."""
+    """Independent collectives of one channel, which go out as one NCCL group."""
 
     members: tuple[Member, ...]
+
+    @property
+    def channel(self) -> str | None:
+        return self.members[0].collective.channel
 
     def effects(self) -> frozenset[Effect]:
         return frozenset({"communicates"})
@@ -92,6 +106,10 @@ class OverlapSpec(GemmSpec):
     """
 
     collective: Collective = Collective("all_reduce", "sum")
+
+    @property
+    def channel(self) -> str | None:
+        return self.collective.channel
 
     def validate(self) -> None:
         """Raise Unsupported unless any range of rows is a GEMM of its own."""

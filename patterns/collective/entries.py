@@ -38,9 +38,9 @@ def _pattern(kinds: Iterable[str], data: Any) -> Any:
         if kind in BUILDER_FIELDS:
             callee = ExternFuncPattern(BUILDER_PREFIX + kind)
             args = [data] * (kind != "recv") + [wildcard() for _ in BUILDER_FIELDS[kind]]
-            pure = kind not in _TRANSFER_KINDS
-            call = is_op("relax.call_pure_packed")(callee, *args)
-            patterns.append(call if pure else CallPattern(callee, args))
+            for given in (args, [*args, wildcard()]):  # without and with a channel
+                call = is_op("relax.call_pure_packed")(callee, *given)
+                patterns.append(CallPattern(callee, given) if kind in _TRANSFER_KINDS else call)
     return functools.reduce(operator.or_, patterns)
 
 
@@ -58,7 +58,8 @@ def _independent_run(first: Node) -> list[Node]:
     node: Node | None = first
     while node and node.owner is None and node.segment == first.segment:
         try:
-            checked_collective(node)
+            if checked_collective(node).channel != checked_collective(first).channel:
+                break
         except Unsupported:
             break
         last_input = max([last_input, *(arg.ready_at for arg in node.args)])

@@ -18,12 +18,16 @@ TVM_OPERATORS = {
     "broadcast": "ccl.broadcast_from_worker0",
     "scatter": "ccl.scatter_from_worker0",
 }
-# The fields of Collective that `byoc.ccl` passes to each packed function, behind its tensor.
+# The fields of Collective that `byoc.ccl` passes to each packed function, behind its tensor. The
+# name of a channel may follow them.
 BUILDER_FIELDS = {
+    "all_gather": ("ranks",),
+    "all_reduce": ("reduction",),
     "all_to_all": (),
     "broadcast": ("peer",),
     "reduce": ("reduction", "peer"),
     "reduce_scatter": ("reduction", "ranks"),
+    "scatter": ("peer", "ranks", "axis"),
     "send": ("peer", "relative"),
     "recv": ("peer", "relative"),
 }
@@ -33,10 +37,11 @@ def _from_builder(node: Node) -> Collective:
     kind = node.op.removeprefix("ccl.")
     given = [arg.value for arg in node.args if isinstance(arg.value, ir.StringImm | ir.prim.IntImm)]
     values = [str(v.value) if isinstance(v, ir.StringImm) else int(v.value) for v in given]
-    names = BUILDER_FIELDS.get(kind)
-    if names is None or list(map(type, values)) != [
-        str if n == "reduction" else int for n in names
-    ]:
+    names: tuple[str, ...] | None = BUILDER_FIELDS.get(kind)
+    if names is not None and len(values) > len(names):
+        names = (*names, "channel")
+    kinds = [str if name in ("reduction", "channel") else int for name in names or ()]
+    if names is None or list(map(type, values)) != kinds:
         raise Unsupported(f"{node.name} is not a call that byoc.ccl makes")
     return Collective(kind, **dict(zip(names, values, strict=True)))  # type: ignore[arg-type]
 
@@ -74,13 +79,15 @@ def checked_collective(node: Node) -> Collective:
 
 
 def _lower_group(region: Region, table: TensorTable) -> GroupSpec:
-    members = []
+    members: list[Member] = []
     for node in region.nodes:
         if not node.communicates:
             raise Unsupported(f"no kernel computes {node.op} beside a collective")
         collective, source = checked_collective(node), source_of(node)
         if source in region.core:
             raise Unsupported(f"{node.name} needs the result of another collective of the group")
+        if members and collective.channel != members[0].collective.channel:
+            raise Unsupported(f"{node.name} is on another channel than the rest of the group")
         read = None if source is None else table.enter(source)
         members.append(Member(collective, read, table.enter(node)))
     return with_readable_symbols(

@@ -3,11 +3,15 @@
 A result in a graph's own memory would be overwritten by the next replay, whoever still reads it on
 whichever stream. So each call allocates its results. Small ones are copied there. Large ones are
 written in place, by a graph that is recorded for their addresses, which soon repeat in a loop.
+
+NCCL needs all ranks to record, and to replay, at the same call. So with collectives, nothing that
+is decided may depend on the addresses that one rank's allocator happens to give.
 """
 
 import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -38,23 +42,56 @@ def _remembered(cache: "OrderedDict[Any, Any]", key: Any, value: Any, most: int)
         cache.popitem(last=False)
 
 
+class _Recordings:
+    """What was recorded for each set of addresses. With `shared`, other ranks must decide alike."""
+
+    def __init__(self, shared: bool) -> None:
+        self.graphs: OrderedDict[Any, Any] = OrderedDict()
+        self._shared = shared
+        self._seen: OrderedDict[Any, list[Any]] = OrderedDict()
+        self._freed: list[Any] = []
+
+    def get(self, key: Any, in_place: Iterable[Any], record: Callable[[], Any]) -> Any:
+        """None for addresses that are new, and may never come again."""
+        while self._freed:  # A new tensor is new on every rank, also where it got the old address.
+            stale = self._freed.pop()
+            self._seen.pop(stale, None)
+            self.graphs.pop(stale, None)
+        if key not in self.graphs:
+            if key not in self._seen:
+                freed, watched = self._freed, in_place if self._shared else ()
+                watches = [
+                    weakref.ref(t.untyped_storage(), lambda _: freed.append(key)) for t in watched
+                ]
+                _remembered(self._seen, key, watches, _MOST_GRAPHS)
+                return None
+            _remembered(self.graphs, key, (record(), self._seen[key]), _MOST_GRAPHS)
+        self.graphs.move_to_end(key)
+        return self.graphs[key][0]
+
+
 class _Graphs:
     """For one set of shapes on one stream. They share their inputs and their memory."""
 
     def __init__(
-        self, inputs: dict[int, Any], results: Sequence[Any], log: list[int], device: Any
+        self,
+        inputs: dict[int, Any],
+        results: Sequence[Any],
+        log: list[int],
+        device: Any,
+        communicates: bool,
     ) -> None:
         # Outside inference mode, so that calls inside and outside it may write to them.
         with torch.inference_mode(False):
             self._inputs = {at: torch.empty_like(t, device=device) for at, t in inputs.items()}
         self._device = device
         self._layouts = [(r.shape, r.stride(), r.dtype) for r in results]
-        self._large = [at for at, r in enumerate(results) if r.nbytes >= _LEAST_BYTES_IN_PLACE]
+        large = [at for at, r in enumerate(results) if r.nbytes >= _LEAST_BYTES_IN_PLACE]
+        self._large = [] if communicates else large
         self._small = [at for at in range(len(results)) if at not in self._large]
         numbers = {address: number for number, address in enumerate(log)}
         self._allocations = {at: numbers.get(results[at].data_ptr()) for at in self._large}
-        self._seen: OrderedDict[Any, None] = OrderedDict()
-        self._graphs: OrderedDict[Any, tuple[Any, list[Any]]] = OrderedDict()
+        self._recordings = _Recordings(shared=communicates)
 
     def _record(self, function: Callable[..., Any], args: Sequence[Any], results: list[Any]) -> Any:
         offered = {
@@ -63,7 +100,7 @@ class _Graphs:
             if number is not None
         }
         graph = torch.cuda.CUDAGraph()
-        pool = next((other.pool() for other, _ in self._graphs.values()), None)
+        pool = next((other.pool() for (other, _), _ in self._recordings.graphs.values()), None)
         with torch.cuda.stream(torch.cuda.Stream(self._device)), allocations(offered):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
@@ -81,14 +118,13 @@ class _Graphs:
             torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
             for shape, strides, dtype in self._layouts
         ]
-        key = (frozen.dropped, *weights, *(results[at].data_ptr() for at in self._large))
-        if key not in self._graphs:
-            if key not in self._seen:
-                _remembered(self._seen, key, None, _MOST_GRAPHS)
-                return None
-            _remembered(self._graphs, key, self._record(function, args, results), _MOST_GRAPHS)
-        self._graphs.move_to_end(key)
-        graph, small = self._graphs[key]
+        in_place = [args[at] for at in weights]
+        addresses = map(torch.Tensor.data_ptr, (*in_place, *(results[at] for at in self._large)))
+        key = (frozen.dropped, *addresses)
+        found = self._recordings.get(key, in_place, lambda: self._record(function, args, results))
+        if found is None:
+            return None
+        graph, small = found
         for at, own in self._inputs.items():
             own.fill_(args[at]) if args[at].is_cpu else own.copy_(args[at])
         graph.replay()
@@ -106,8 +142,9 @@ class Replayed:
         weights: Sequence[int],
         written: Sequence[int],
         device: Any,
+        communicates: bool = False,
     ) -> None:
-        self._function, self._device = function, device
+        self._function, self._device, self._communicates = function, device, communicates
         self._weights, self._written = sorted({*weights, *written}), written
         self._by_shape: OrderedDict[Any, _Graphs] = OrderedDict()
         self._others: list[int] | None = None
@@ -129,10 +166,9 @@ class Replayed:
                 with allocations({}) as log:
                     results = self._function(*args)
                 inputs = {at: args[at] for at in self._others if torch.is_tensor(args[at])}
-                graphs = _Graphs(inputs, results, log, self._device)
+                graphs = _Graphs(inputs, results, log, self._device, self._communicates)
                 _remembered(self._by_shape, key, graphs, _MOST_SHAPES)
                 return results
             self._by_shape.move_to_end(key)
-            addresses = [args[at].data_ptr() for at in self._weights]
-            results = graphs.replay(self._function, args, addresses)
+            results = graphs.replay(self._function, args, self._weights)
             return self._function(*args) if results is None else results

@@ -11,6 +11,7 @@ from ...codegen.errors import Unsupported
 from ...compiler.options import Options
 from ...compiler.pipeline import explained
 from ...patterns.graph.nodes import Graph
+from .distributed.marks import LEFT_TO_PYTORCH
 from .importer import Importer, call_of, example
 from .layouts import is_dense
 from .lowering import tensors_in
@@ -137,6 +138,8 @@ class Support:
         """Why a call cannot be imported, or is better left to PyTorch."""
         if not isinstance(node.target, torch._ops.OpOverload):
             return "it is no single operator on tensors"
+        if LEFT_TO_PYTORCH in node.meta:
+            return node.meta[LEFT_TO_PYTORCH]
         if node.target._schema.is_mutable:
             return "it writes in place"
         key = _signature(node)

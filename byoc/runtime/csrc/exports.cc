@@ -4,6 +4,8 @@
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
+#include <map>
+
 #include "communicator.h"
 #include "shortcut.h"
 
@@ -22,6 +24,8 @@ static_assert(sizeof(Op) == 48, "device.py packs this layout");
 struct Engine {
   NcclCommunicator communicator;
   Shortcuts shortcuts;
+  std::atomic<bool> has_link = false;
+  Link link;
 };
 
 template <class Pointer>
@@ -33,25 +37,69 @@ NcclCommunicator& communicator(int64_t engine) { return as<Engine*>(engine)->com
 std::vector<Op> unpack(const Bytes& ops) { return from_bytes<Op>(ops); }
 
 std::atomic<Engine*> default_engine = nullptr;
+std::mutex names_mutex;
+std::map<std::string, Engine*, std::less<>> named_engines;
 
-Communicator& connect_default(int device) {
-  Engine* engine = default_engine;
-  if (!engine || engine->communicator.device().index != device) {
-    default_engine = engine = as<Engine*>(call_global("byoc.runtime.connect_default", device));
+Engine* known_engine(const char* name) {
+  if (!name) return default_engine;
+  std::lock_guard lock(names_mutex);
+  const auto found = named_engines.find(name);
+  return found == named_engines.end() ? nullptr : found->second;
+}
+
+Engine& engine_of(const char* name, int device) {
+  Engine* engine = known_engine(name);
+  if (engine && engine->communicator.device().index == device) return *engine;
+  engine = as<Engine*>(call_global("byoc.runtime.connect", device, name));
+  if (!name) return *(default_engine = engine);
+  std::lock_guard lock(names_mutex);
+  return *(named_engines[name] = engine);
+}
+
+Communicator& connect_named(const char* name, int device) {
+  return engine_of(name, device).communicator;
+}
+
+Communicator& connect_default(int device) { return connect_named(nullptr, device); }
+
+Link settled_link(const char* name, int device, const Op& next, CUstream stream) {
+  Engine& engine = engine_of(name, device);
+  if (!engine.has_link) {
+    // Ranks that are not all here hear how they differ, instead of waiting for a measurement.
+    engine.communicator.compare_if_new(&next, 1);
+    call_global("byoc.runtime.settle_link", int64_t(stream), name);
   }
-  return engine->communicator;
+  return engine.link;
 }
 
 int64_t table(int64_t abi_version) {
-  static const Runtime runtime{connect_default};
-  if (abi_version != kAbiVersion) {
+  static const Runtime runtime{connect_default, connect_named, settled_link};
+  if (abi_version < 1 || abi_version > kAbiVersion) {
     throw byoc::Error{"CollectiveError",
                       "this library was built by another version of tvm-byoc; build it again"};
   }
   return int64_t(&runtime);
 }
 
-void forget_default() { default_engine = nullptr; }
+void forget_channels() {
+  default_engine = nullptr;
+  std::lock_guard lock(names_mutex);
+  named_engines.clear();
+}
+
+void set_link(int64_t engine, double latency, double bandwidth) {
+  as<Engine*>(engine)->link = {latency, bandwidth};
+  as<Engine*>(engine)->has_link = true;
+}
+
+Bytes card_identity(int64_t engine) {
+  CUdevice card;
+  CUuuid uuid;
+  BYOC_CUDA(cuDeviceGet, &card, communicator(engine).device().index);
+  BYOC_CUDA(cuDeviceGetUuid, &uuid, card);
+  return Bytes(uuid.bytes, sizeof uuid.bytes);
+}
+
 void load_nccl(String path) { nccl::load(path); }
 
 Bytes unique_id() {
@@ -246,7 +294,9 @@ struct Translated<function> {
 
 #define BYOC_EXPORT(name) TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, Translated<&name>::call)
 BYOC_EXPORT(table)
-BYOC_EXPORT(forget_default)
+BYOC_EXPORT(forget_channels)
+BYOC_EXPORT(set_link)
+BYOC_EXPORT(card_identity)
 BYOC_EXPORT(load_nccl)
 BYOC_EXPORT(unique_id)
 BYOC_EXPORT(device_count)

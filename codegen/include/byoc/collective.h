@@ -9,12 +9,14 @@
 #include <cstring>
 #include <string>
 
+#include "byoc/collective/link.h"
 #include "byoc/host/driver.h"
 
 namespace byoc::ccl {
 
-// Raised by one whenever Op, Communicator or Runtime changes.
-constexpr int64_t kAbiVersion = 1;
+// Raised by one whenever Op, Communicator or Runtime changes. So far Runtime has only grown at its
+// end, so the runtime serves every version up to its own.
+constexpr int64_t kAbiVersion = 2;
 
 enum class Kind : int32_t {
   kAllGather,
@@ -73,19 +75,24 @@ class Communicator {
 
 struct Runtime {
   Communicator& (*default_communicator)(int device);
+  // From version 2. A null name stands for the default channel.
+  Communicator& (*communicator)(const char* name, int device);
+  Link (*link)(const char* name, int device, const Op& next, CUstream stream);
 };
 
-// Calls a registered function that maps one integer to another.
-inline int64_t call_global(const char* name, int64_t argument) {
+// Calls a registered function that maps an integer, and a text if there is one, to an integer.
+inline int64_t call_global(const char* name, int64_t argument, const char* text = nullptr) {
   TVMFFIByteArray key{name, std::strlen(name)};
   TVMFFIObjectHandle function = nullptr;
   if (TVMFFIFunctionGetGlobal(&key, &function) != 0 || !function) {
     throw Error{"RuntimeError", "this library runs collectives: import byoc before calling it"};
   }
-  TVMFFIAny input{}, output{};
-  input.type_index = kTVMFFIInt;
-  input.v_int64 = argument;
-  int status = TVMFFIFunctionCall(function, &input, 1, &output);
+  TVMFFIAny inputs[2] = {}, output{};
+  inputs[0].type_index = kTVMFFIInt;
+  inputs[0].v_int64 = argument;
+  inputs[1].type_index = kTVMFFIRawStr;
+  inputs[1].v_c_str = text;
+  int status = TVMFFIFunctionCall(function, inputs, text ? 2 : 1, &output);
   TVMFFIObjectDecRef(function);
   if (status == 0) return output.v_int64;
   TVMFFIObjectHandle raised = nullptr;
@@ -102,11 +109,26 @@ inline int64_t call_global(const char* name, int64_t argument) {
   throw error;
 }
 
+inline const Runtime& runtime() {
+  static const auto* const table =
+      reinterpret_cast<const Runtime*>(call_global("byoc.runtime.table", kAbiVersion));
+  return *table;
+}
+
 // The default channel's communicator. Only the call that connects it enters Python.
 inline Communicator& default_communicator(int device) {
-  static const auto* const runtime =
-      reinterpret_cast<const Runtime*>(call_global("byoc.runtime.table", kAbiVersion));
-  return runtime->default_communicator(device);
+  return runtime().default_communicator(device);
+}
+
+// Likewise for the channel that `byoc.runtime.set_channel` gave this name.
+inline Communicator& named_communicator(const char* name, int device) {
+  return runtime().communicator(name, device);
+}
+
+// The channel's link. Every rank asks at the same point, where `next` is about to run. The first
+// time, that blocks, and may measure on `stream`, unless any rank is capturing a graph.
+inline Link link_of(const char* name, int device, const Op& next, CUstream stream) {
+  return runtime().link(name, device, next, stream);
 }
 
 }  // namespace byoc::ccl

@@ -1,6 +1,6 @@
 """Converters from PyTorch's operators to Relax's, keyed by overload."""
 
-from . import attention, experts, indexing, layers, pointwise, reductions, views  # noqa: F401
+from . import attention, collectives, experts, indexing, layers, pointwise, reductions, views  # noqa: F401
 from .site import converter_of
 
 __all__ = ["converter_of"]

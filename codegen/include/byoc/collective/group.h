@@ -1,4 +1,4 @@
-// A region's collectives: checked against the default channel, then launched as one NCCL group.
+// A region's collectives: checked against their channel, then launched as one NCCL group.
 #pragma once
 
 #include <list>
@@ -18,15 +18,16 @@ struct Buffer {
   char* bytes() const { return static_cast<char*>(const_cast<void*>(data)); }
 };
 
-// The default channel, as one call of a region sees it.
+// A channel, as one call of a region sees it. Without a name it is the default one.
 class Ranks {
  public:
-  explicit Ranks(const Call& call)
+  explicit Ranks(const Call& call, const char* name = nullptr)
       : device(call.device()),
-        channel(ccl::default_communicator(device.index)),
+        channel(ccl::named_communicator(name, device.index)),
         rank(channel.rank()),
         count(channel.count()),
         stream(call.stream()),
+        name_(name),
         call_(call),
         scope_(device) {}
 
@@ -60,12 +61,17 @@ class Ranks {
 
   int shifted(int64_t steps) const { return ((rank + steps) % count + count) % count; }
 
+  ccl::Link link(const ccl::Op& next) const {
+    return ccl::link_of(name_, device.index, next, stream);
+  }
+
   const Device& device;
   ccl::Communicator& channel;
   const int rank, count;
   const CUstream stream;
 
  private:
+  const char* const name_;
   const Call& call_;
   DeviceScope scope_;
 };

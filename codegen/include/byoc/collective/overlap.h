@@ -100,10 +100,16 @@ class Overlap {
                   std::to_string(most) + ", not " + text);
   }
 
+  int best_chunks(Pattern pattern, chunk_model::Shape shape) const {
+    // No link makes it pay to cut one tile, so a decoding step measures nothing.
+    if (ranks_.count == 1 || shape.rows <= chunk_model::kTileRows) return 1;
+    return chunk_model::best_chunks(pattern, shape, ranks_.count, ranks_.link(ops_[0]));
+  }
+
   // Whole tiles where there are enough rows. Any multiple of 16 keeps every pointer aligned.
   int64_t chunk_rows(Pattern pattern, chunk_model::Shape shape, int64_t rows) const {
-    const int best = chunk_model::best_chunks(pattern, shape, ranks_.count);
-    const int64_t share = chunk_model::ceil_div(rows, setting("BYOC_CHUNKS", 1, 64, best));
+    const int chosen = setting("BYOC_CHUNKS", 1, 64, 0);
+    const int64_t share = chunk_model::ceil_div(rows, chosen ? chosen : best_chunks(pattern, shape));
     const int unit = share > 64 ? chunk_model::kTileRows : 16;
     return chunk_model::ceil_div(share, unit) * unit;
   }

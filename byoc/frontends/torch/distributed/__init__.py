@@ -1,0 +1,1 @@
+"""The collectives of `torch.distributed`, which DTensor also calls, on channels of ours."""
