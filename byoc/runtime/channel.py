@@ -129,8 +129,12 @@ class Channel(Collectives[Handle]):
         rank, count = dist.get_rank(group), dist.get_world_size(group)
         if count == 1:
             return cls(0, 1, device=device, timeout=timeout)
-        store = group.get_group_store()
-        mailbox = Mailbox.open(store, group.group_name, rank, count, settings.timeout, group)
+        # Groups that one split made may have one name.
+        store, name = (
+            group.get_group_store(),
+            f"{group.group_name}.{dist.get_global_rank(group, 0)}",
+        )
+        mailbox = Mailbox.open(store, name, rank, count, settings.timeout, group)
         return cls.__new__(cls)._open(rank, count, settings, device, mailbox=mailbox)
 
     def __repr__(self) -> str:

@@ -13,12 +13,22 @@ from byoc.runtime import Channel
 Contenders = dict[str, Callable[[], object]]
 
 
-def join_launch() -> Channel:
-    """Starts torch.distributed on this rank's card, and gives a channel of the same ranks."""
-    if "LOCAL_RANK" not in os.environ or not torch.cuda.is_available():
-        raise SystemExit("run this with torchrun, on a machine with a GPU")
+def has_own_cards() -> bool:
+    return int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
+
+
+def join_launch(kind: str = "cuda") -> Channel:
+    """Starts torch.distributed on this rank's card or CPU, and gives its ranks' channel."""
+    if "LOCAL_RANK" not in os.environ:
+        raise SystemExit("run this with torchrun")
+    if kind == "cpu":
+        dist.init_process_group("gloo")
+        say(f"{dist.get_world_size()} ranks on the CPU, PyTorch {torch.__version__}")
+        return Channel.from_torch()
+    if not torch.cuda.is_available():
+        raise SystemExit("run this on a machine with a GPU")
     cards = torch.cuda.device_count()
-    if int(os.environ["LOCAL_WORLD_SIZE"]) > cards:
+    if not has_own_cards():
         os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_NET="Socket")
         os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
     device = int(os.environ["LOCAL_RANK"]) % cards
@@ -35,17 +45,19 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
-def race(channel: Channel, contenders: Contenders, rounds: int) -> dict[str, tuple[float, float]]:
+def race(
+    channel: Channel, contenders: Contenders, rounds: int, kind: str = "cuda"
+) -> dict[str, tuple[float, float]]:
     """Median microseconds until each call returns, and until the card is done; interleaved."""
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    token = torch.zeros(1, device="cuda")
+    token = torch.zeros(1, device=kind)
     for _ in range(2 + rounds):
         for name, call in contenders.items():
             channel.all_reduce(token).wait()
             start = time.perf_counter()
             call()
             returned = time.perf_counter()
-            torch.cuda.synchronize()
+            torch.get_device_module(kind).synchronize()
             samples[name].append((returned - start, time.perf_counter() - start))
     medians = {name: np.median(times[2:], axis=0) * 1e6 for name, times in samples.items()}
     return {name: (host, total) for name, (host, total) in medians.items()}

@@ -61,8 +61,8 @@ def _start(command, log, environment):
     )
 
 
-def _finish(processes):
-    deadline = time.monotonic() + LIMIT_SECONDS
+def _finish(processes, seconds):
+    deadline = time.monotonic() + seconds
     try:
         return [process.wait(deadline - time.monotonic()) for process in processes]
     except subprocess.TimeoutExpired:
@@ -82,7 +82,14 @@ def launch(tmp_path_factory):
     """Runs a program under mpiexec, or once for each rank's `environment`. Runs are shared."""
 
     @functools.cache
-    def run(program, count, *arguments, environment=None, python=(sys.executable,)):
+    def run(
+        program,
+        count,
+        *arguments,
+        environment=None,
+        python=(sys.executable,),
+        seconds=LIMIT_SECONDS,
+    ):
         folder = tmp_path_factory.mktemp("ranks")
         command = [*python, Path(__file__).parent / "ranks" / program, *arguments]
         shared = {"RESULTS_FOLDER": str(folder)}
@@ -98,7 +105,7 @@ def launch(tmp_path_factory):
                 beside_python = shutil.which("mpiexec", path=Path(sys.executable).parent)
                 mpiexec = [beside_python or "mpiexec", "-n", str(count)]
                 started = [_start(mpiexec + command, log, shared)]
-            statuses = _finish(started)
+            statuses = _finish(started, seconds)
         files = [folder / f"{rank}.json" for rank in range(count)]
         results = [json.loads(file.read_text()) if file.exists() else {} for file in files]
         return Outcome(statuses, (folder / "log").read_text(), results)

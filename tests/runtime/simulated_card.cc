@@ -140,6 +140,7 @@ IGNORED(cuMemPoolCreate, CUmemoryPool*, const CUmemPoolProps*)
 IGNORED(cuMemPoolSetAttribute, CUmemoryPool, CUmemPool_attribute, void*)
 IGNORED(cuMemPoolDestroy, CUmemoryPool)
 IGNORED(cuMemFree, CUdeviceptr)
+IGNORED(cuMemFreeAsync, CUdeviceptr, CUstream)
 IGNORED(cuMemFreeHost, void*)
 IGNORED(cuModuleLoadData, CUmodule*, const void*)
 IGNORED(cuModuleEnumerateFunctions, CUfunction*, unsigned, CUmodule)
@@ -150,6 +151,10 @@ EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { GIVE(co
 EXPORT CUresult cuCtxGetCurrent(CUcontext* context) { GIVE(context, nullptr); }
 EXPORT CUresult cuModuleGetFunctionCount(unsigned* count, CUmodule) { GIVE(count, 0); }
 EXPORT CUresult cuMemAlloc(CUdeviceptr* to, size_t bytes) { GIVE(to, CUdeviceptr(malloc(bytes))); }
+EXPORT CUresult cuMemAllocFromPoolAsync(CUdeviceptr* to, size_t bytes, CUmemoryPool, CUstream) {
+  return cuMemAlloc(to, bytes);
+}
+EXPORT CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice) { GIVE(uuid, CUuuid{}); }
 EXPORT CUresult cuMemHostAlloc(void** to, size_t bytes, unsigned) { GIVE(to, malloc(bytes)); }
 EXPORT CUresult cuEventCreate(CUevent* event, unsigned) { GIVE(event, new CUevent_st); }
 EXPORT CUresult cuStreamCreate(CUstream* stream, unsigned) { GIVE(stream, new CUstream_st); }

@@ -59,8 +59,8 @@ def run_on(launch, tmp_path_factory):
         native.library()  # No rank may be late for building it.
         return lambda rank, count: shared | {"BYOC_RANK": str(rank), "BYOC_COUNT": str(count)}
 
-    def run(card, *checks, count=2):
-        return launch("device_faults.py", count, card, *checks, environment=environment_of(card))
+    def run(card, *checks, count=2, program="device_faults.py"):
+        return launch(program, count, card, *checks, environment=environment_of(card))
 
     return run
 
@@ -78,6 +78,18 @@ def test_a_rank_that_dies_is_an_error(run_on, card):
     outcome = run_on(card, "a_rank_dies")
     outcome.require("a_rank_dies", [0])
     assert outcome.statuses == [0, 0], outcome.output
+
+
+@pytest.mark.parametrize("card", [SIMULATED, TORCH])
+def test_named_channels_the_link_and_the_first_version(run_on, card):
+    outcome = run_on(card, count=3, program="card_channels.py")
+    for check in (
+        "check_a_region_finds_its_channel_by_name",
+        "check_code_of_the_first_version_still_runs",
+        "check_the_link_is_measured_once_and_never_in_a_capture",
+    ):
+        outcome.require(check)
+    assert outcome.statuses == [0, 0, 0], outcome.output
 
 
 def test_a_closed_channel_keeps_no_descriptor(run_on):

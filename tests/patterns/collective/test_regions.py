@@ -14,11 +14,14 @@ from tvm.script import relax as R
 
 import byoc
 from byoc import ccl
+from byoc.codegen.families import spec_from_json
+from byoc.codegen.spec import to_json
 from byoc.codegen.toolchain import compilers
 from byoc.patterns import get_patterns_with_prefix
 from byoc.runner import Runner
+from byoc.runtime import Channel, set_channel
 from tests.support.collectives import impure_module, nccl_regions
-from tests.support.graphs import checked_partition, let, module, plain_tvm, source_of
+from tests.support.graphs import checked_partition, let, module, only_spec, plain_tvm, source_of
 
 X, W = (8, 16), (16, 16)
 
@@ -102,6 +105,39 @@ def test_regions_and_their_values_on_one_rank(name, monkeypatch):
 def test_a_few_rows_join_their_reduction_rather_than_their_norm():
     mod = module(lambda x, g, w: reduced(op.nn.rms_norm(x, g, [-1]), w), X, X[1:], W)
     assert nccl_regions(mod) == ["matmul_all_reduce"]
+
+
+def on_two_channels(x, w):
+    def named(collective, *args):
+        return let(collective(*args, channel="tensor"))
+
+    first, second = named(ccl.all_reduce, x), named(ccl.scatter, w, 1, 1)
+    other = let(ccl.all_reduce(x))
+    product = op.matmul(named(ccl.all_gather, first + other, 1), second)
+    return named(ccl.reduce_scatter, op.matmul(named(ccl.all_to_all, product), w), 1)
+
+
+def test_a_named_channel_joins_matmuls_and_groups_only_with_itself():
+    mod = module(on_two_channels, X, W, dtype="float32")
+    regions = ["group", "all_reduce", "all_gather_matmul", "all_to_all", "matmul_reduce_scatter"]
+    assert nccl_regions(mod) == regions
+    checked_partition(mod)
+    x, w = (np.random.default_rng(0).integers(-2, 3, s).astype("float32") for s in (X, W))
+    run = Runner(byoc.compile(mod, "cpu"))
+    with Channel() as channel:
+        set_channel("tensor", channel)
+        np.testing.assert_array_equal(run(x, w)[0], 2 * x @ w @ w)
+    with pytest.raises(byoc.ByocError, match="no open channel is named 'tensor'"):
+        run(x, w)
+
+
+@pytest.mark.parametrize(("channel", "version"), [(None, 1), ("tensor", 3)])
+def test_only_a_named_channel_needs_a_new_format(channel, version):
+    spec = only_spec(module(lambda x: ccl.all_reduce(x, channel=channel), X))
+    assert to_json(spec).startswith(f"[{version},") and ("channel" in to_json(spec)) == bool(
+        channel
+    )
+    assert spec_from_json(to_json(spec)) == spec
 
 
 def test_the_report_says_why_a_matmul_stays_apart():
@@ -198,6 +234,8 @@ def test_collectives_in_branches_and_callees_stay():
         (lambda x: ccl.all_gather(x, 0), "among 0 ranks"),
         (lambda x: ccl.broadcast(x, -1), "rank -1"),
         (lambda x: ccl.scatter(x, 2, axis=2), "with an axis 2"),
+        (lambda x: ccl.all_reduce(x, channel=""), "name is printable text"),
+        (lambda x: ccl.all_gather(x, 2, channel=1), "name is printable text"),
         (lambda x: ccl.send(x), "either a peer or a shift"),
         (lambda x: ccl.send(x, 1.5), "must be an integer"),
         (lambda x: ccl.all_to_all(np.ones(3)), "takes a Relax tensor"),
@@ -215,7 +253,7 @@ def test_every_entry_gives_host_code_that_compiles(tmp_path):
         for collective in (ccl.all_gather, ccl.scatter, ccl.all_gather, ccl.reduce_scatter):
             x = let(collective(x, 2))
         x = let(reduced(x, w))
-        x = let(ccl.reduce_scatter(op.matmul(x, w), 2))
+        x = let(ccl.reduce_scatter(op.matmul(x, w), 2, channel="tensor"))
         x = let(op.matmul(ccl.all_gather(x, 2), w))
         x = let(let(ccl.all_reduce(x)) + let(ccl.broadcast(x)))
         for end_group in (True, False):
@@ -251,12 +289,21 @@ def test_the_manual_gives_the_chunk_counts_of_the_model(tmp_path):
               std::printf("\\n");
             }
           }
+          std::printf("\\n");
+          const byoc::ccl::Link links[] = {{10, 450e3}, {10, 100e3}, {30, 20e3}, {500, 100e3}};
+          for (const auto link : links) {
+            std::printf("| %g | %g |", link.latency, link.bandwidth / 1e3);
+            for (int rows : {256, 4096, 32768})
+              std::printf(" %d |", best_chunks(Pattern::kAllReduce, {rows, 8192, 2}, 4, link));
+            std::printf("\\n");
+          }
         }""")
     command = [compilers.find_cxx(), f"-I{compilers.INCLUDE_DIR}", "table.cc", "-o", "table"]
     subprocess.run(command, cwd=tmp_path, check=True)
-    table = subprocess.check_output([tmp_path / "table"], text=True)
-    assert table.count("\n") == 9
-    assert table in (Path(__file__).parents[3] / "docs/sharding.md").read_text(), table
+    tables = subprocess.check_output([tmp_path / "table"], text=True).strip().split("\n\n")
+    assert [len(table.splitlines()) for table in tables] == [9, 4]
+    for table in tables:
+        assert table in (Path(__file__).parents[3] / "docs/overlap.md").read_text(), table
 
 
 def test_attention_stores_what_a_collective_region_reads_through_a_view():

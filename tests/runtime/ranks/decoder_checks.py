@@ -61,8 +61,9 @@ def check_heads_that_do_not_divide():
 
 
 def check_transformers_own_plan():
-    whole, folder = llama(), FOLDER / f"llama{LAUNCH.rank}"
-    whole.save_pretrained(folder, is_main_process=True)
+    whole, folder = llama(), FOLDER / "llama"
+    whole.save_pretrained(folder)  # Only the first rank writes.
+    dist.barrier()
     plan = transformers.DistributedConfig(tp_plan="auto")
     sharded = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=plan)
     found = collectives_of_a_step(whole, sharded)

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import byoc
+from byoc.frontends.torch.support import Support
 from byoc.patterns import get_patterns_with_prefix
 from tests.support.pytorch import Function, assert_same, compiled, randn
 
@@ -189,10 +191,6 @@ def check_what_stays_in_pytorch():
 
 @torch.no_grad()
 def check_a_collective_between_segments_meets_a_region():
-    from unittest import mock
-
-    from byoc.frontends.torch.support import Support
-
     def calls(x):
         x = functional.all_reduce(x, "avg", name) * x
         x = functional.all_gather_tensor(x, 0, name) * (RANK + 1)
@@ -210,6 +208,19 @@ def check_a_collective_between_segments_meets_a_region():
         assert_same((fast := compiled(calls))(x[RANK]), pieces[1] + pieces[RANK])
     names, found = report(fast, x[RANK])
     assert (len(names), len(found.in_pytorch)) == ((5, 0) if RANK else (0, 5)), found
+
+
+@torch.no_grad()
+def check_inputs_that_come_to_overlap_behind_a_dtensor():
+    def changing(x, written, read):
+        y = sharded(x)
+        written.add_(y[0])
+        return y + read
+
+    (whole, sharded), x = blocks(MESH), randn(2, 16, device=DEVICE)
+    fast, wanted = compiled(changing), whole(x)
+    assert_same(fast(x, x.new_zeros(16), x.new_zeros(16)), wanted)
+    assert_same(fast(x, shared := x.new_zeros(16), shared[:]), wanted + wanted[0])
 
 
 @torch.no_grad()

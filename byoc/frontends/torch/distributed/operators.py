@@ -27,6 +27,12 @@ def group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
+def _timeout_of(group: Any, device: str) -> float:
+    backend = group._get_backend(torch.device(device))
+    # With TORCH_DISTRIBUTED_DEBUG, a wrapper stands in front of it.
+    return getattr(backend, "wrapped_pg", backend).options._timeout.total_seconds()
+
+
 def _defined(signature: str) -> Callable[[Callable[..., Any]], Any]:
     def define(function: Callable[..., Any]) -> Any:
         _LIBRARY.define(function.__name__ + signature)
@@ -46,9 +52,7 @@ def open_channel(group_name: str, device: str) -> None:
             return
         if channel:
             channel.close()
-        timeout = None
-        if not os.environ.get("BYOC_COLLECTIVE_TIMEOUT"):
-            timeout = group._get_backend(torch.device(device)).options._timeout.total_seconds()
+        timeout = None if os.environ.get("BYOC_COLLECTIVE_TIMEOUT") else _timeout_of(group, device)
         _opened[group_name] = group, (channel := Channel.from_torch(group, timeout=timeout))
         set_channel(channel_name(group_name), channel)
 

@@ -104,7 +104,8 @@ def _replace(graph: fx.Graph, node: Any, settings: tuple[Any, ...]) -> None:
             ours.append(
                 graph.call_function(_ROUTES[node.target.name()].operator, (source, *settings))
             )
-        ours[-1].meta.update(node.meta, val=value)
+        with value.fake_mode:  # PyTorch's example may be a part of a larger tensor.
+            ours[-1].meta.update(node.meta, val=torch.empty_like(value))
     for result in list(node.users) if is_coalesced else [node]:
         new = ours[result.args[1] if result.target is operator.getitem else 0]
         for old in (*_waits_for(result), result):
