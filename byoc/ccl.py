@@ -20,6 +20,7 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "all_to_all",
+    "alone",
     "broadcast",
     "end_group",
     "recv",
@@ -171,6 +172,17 @@ def recv(
     collective = _transfer("recv", peer, shift, channel)
     _validate(collective, str(dtype))
     return _call(collective, [], relax.TensorType(shape, str(dtype)))
+
+
+def alone(call: Any) -> Any:
+    """A collective that was built with a `channel`, as one that joins no group.
+
+    Where the ranks' modules differ, each might otherwise find other groups.
+    """
+    is_named = isinstance(call, ir.Call) and call.args and isinstance(call.args[-1], ir.StringImm)
+    if not is_named:
+        raise ByocError("alone takes a collective that was just built with a channel")
+    return ir.Call(call.op, [*call.args, relax.prim_value(1)], ty_args=call.ty_args)
 
 
 def end_group() -> Any:

@@ -22,7 +22,7 @@ def _in_place(tensor: Any, dtype: str) -> np.ndarray:
     return np.frombuffer(memory, numpy_type(dtype)).reshape(tuple(tensor.shape))
 
 
-def run_region(spec_json: str, *arguments: Any, open_channel: Callable[[], Any]) -> None:
+def run_region(spec_json: str, *arguments: Any, open_channel: Callable[..., Any]) -> None:
     """Evaluate a spec with NumPy. The arguments are those of its CUDA entry point."""
     spec = _parse(str(spec_json))
     symbols = [arguments[at].shape[axis] // by for at, axis, by in spec.symbol_sources()]
@@ -48,6 +48,5 @@ def run_region(spec_json: str, *arguments: Any, open_channel: Callable[[], Any])
     for output, source in spec.in_place().items():
         arrays[output][...] = arrays[source]
     family = family_of(spec)
-    family.evaluate(
-        spec, arrays, symbols, *([open_channel()] if "communicates" in spec.effects() else [])
-    )
+    names = [getattr(spec, "channel", None)] if "communicates" in spec.effects() else []
+    family.evaluate(spec, arrays, symbols, *map(open_channel, names))

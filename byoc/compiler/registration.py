@@ -31,7 +31,7 @@ def _deferred(module: str, function: str) -> Callable[..., Any]:
 def _run_on_cpu(*arguments: Any) -> None:
     from ..codegen.cpu import run_region
 
-    run_region(*arguments, open_channel=_deferred("byoc.runtime", "default_channel"))
+    run_region(*arguments, open_channel=_deferred("byoc.runtime", "named_channel"))
 
 
 def _register(tvm_ffi: ModuleType) -> None:

@@ -18,7 +18,7 @@ class Collective:
 
     `peer` is the root or the other end; if `relative`, it counts on from this rank, in a ring.
     `ranks` is the number of ranks that the shapes were made for, if they depend on it. `channel`
-    is the name of the channel, unless that is the default one.
+    is the name of the channel, unless that is the default one. If `alone`, it joins no group.
     """
 
     kind: str
@@ -28,6 +28,7 @@ class Collective:
     ranks: int | None = None
     axis: int = 0
     channel: str | None = field(default=None, metadata=OPTIONAL)
+    alone: int | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def FIRST_FORMAT(self) -> int:

@@ -21,6 +21,7 @@ from .lowering import (
     BUILDER_FIELDS,
     TVM_OPERATORS,
     checked_collective,
+    collective_of,
     lower_collectives,
     source_of,
 )
@@ -38,7 +39,8 @@ def _pattern(kinds: Iterable[str], data: Any) -> Any:
         if kind in BUILDER_FIELDS:
             callee = ExternFuncPattern(BUILDER_PREFIX + kind)
             args = [data] * (kind != "recv") + [wildcard() for _ in BUILDER_FIELDS[kind]]
-            for given in (args, [*args, wildcard()]):  # without and with a channel
+            for optional in range(3):  # a channel, and whether it is alone
+                given = args + [wildcard() for _ in range(optional)]
                 call = is_op("relax.call_pure_packed")(callee, *given)
                 patterns.append(CallPattern(callee, given) if kind in _TRANSFER_KINDS else call)
     return functools.reduce(operator.or_, patterns)
@@ -58,9 +60,10 @@ def _independent_run(first: Node) -> list[Node]:
     node: Node | None = first
     while node and node.owner is None and node.segment == first.segment:
         try:
-            if checked_collective(node).channel != checked_collective(first).channel:
-                break
+            collective = checked_collective(node)
         except Unsupported:
+            break
+        if collective.alone or collective.channel != collective_of(first).channel:
             break
         last_input = max([last_input, *(arg.ready_at for arg in node.args)])
         first_use = min([first_use, *(user.reads_at for user in node.users)])

@@ -19,7 +19,7 @@ TVM_OPERATORS = {
     "scatter": "ccl.scatter_from_worker0",
 }
 # The fields of Collective that `byoc.ccl` passes to each packed function, behind its tensor. The
-# name of a channel may follow them.
+# name of a channel may follow them, and then a 1 if the call is `alone`.
 BUILDER_FIELDS = {
     "all_gather": ("ranks",),
     "all_reduce": ("reduction",),
@@ -37,11 +37,10 @@ def _from_builder(node: Node) -> Collective:
     kind = node.op.removeprefix("ccl.")
     given = [arg.value for arg in node.args if isinstance(arg.value, ir.StringImm | ir.prim.IntImm)]
     values = [str(v.value) if isinstance(v, ir.StringImm) else int(v.value) for v in given]
-    names: tuple[str, ...] | None = BUILDER_FIELDS.get(kind)
-    if names is not None and len(values) > len(names):
-        names = (*names, "channel")
-    kinds = [str if name in ("reduction", "channel") else int for name in names or ()]
-    if names is None or list(map(type, values)) != kinds:
+    names = (*BUILDER_FIELDS.get(kind, ()), "channel", "alone")[: len(values)]
+    types = [str if name in ("reduction", "channel") else int for name in names]
+    is_complete = kind in BUILDER_FIELDS and len(values) >= len(BUILDER_FIELDS[kind])
+    if not is_complete or list(map(type, values)) != types:
         raise Unsupported(f"{node.name} is not a call that byoc.ccl makes")
     return Collective(kind, **dict(zip(names, values, strict=True)))  # type: ignore[arg-type]
 

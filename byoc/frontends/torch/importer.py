@@ -14,6 +14,7 @@ from tvm import relax
 from ...codegen.errors import Unsupported
 from ...remainder import writes
 from ...rewrites.bodies import graph_of
+from ...rewrites.pinning import without_dead_code
 from ..failures import abandoned_on_error, first_line
 from ..ordering import with_sizes_first
 from .converters.site import Call, dtype_name
@@ -151,7 +152,7 @@ class Importer:
             self._result = writes.returning(self._result, self._written)
 
     def finish(self) -> tvm.IRModule:
-        mod = relax.transform.DeadCodeElimination()(self.builder.get())
+        mod = without_dead_code(self.builder.get())
         blocks = mod["main"].body.blocks
         if len(blocks) == 1 and isinstance(blocks[0], relax.DataflowBlock):
             mod["main"] = with_sizes_first(mod["main"])

@@ -19,6 +19,7 @@ from ..failures import first_line
 from .converters import converter_of
 from .converters.site import Call, Site, constant, dtype_name
 from .decompositions import decomposition_of
+from .distributed.marks import is_on_a_channel
 from .sizes import SYMBOLIC, Sizes, settled
 from .whole import RECURRENT, RESIZES
 
@@ -195,6 +196,7 @@ class Lowering(Emitter):
         leaves = pytree.tree_leaves((call.args, call.kwargs, shapes))
         if (
             "empty" in call.operator.name()
+            or is_on_a_channel(call.operator)
             or any(isinstance(leaf, SYMBOLIC) for leaf in leaves)
             or any(self._value(tensor).data is None for tensor in tensors_in(leaves))
         ):

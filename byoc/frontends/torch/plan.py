@@ -9,6 +9,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from .dependencies import Dependencies, is_arithmetic, parent
+from .distributed.marks import communicates
 from .importer import example, literal_of
 from .lowering import tensors_in
 from .report import FallbackRow
@@ -140,7 +141,8 @@ class Plan:
             writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
             if is_ours and writes:  # PyTorch's calls that wait may still read the old value
                 writes = node.args[0] in dependencies.needs(waiting)
-            if group and (writes or (is_ours and self._ends(group, node, producers, waiting))):
+            ends = writes or (not is_ours and communicates(node.target))
+            if group and (ends or (is_ours and self._ends(group, node, producers, waiting))):
                 steps += [group, *waiting]
                 group, inside, waiting = None, set(), {}
             if is_ours:

@@ -24,6 +24,8 @@ from ...codegen.errors import ByocError
 from ...compiler.options import Options
 from ..failures import first_line
 from .dependencies import is_arithmetic, parent
+from .distributed.arguments import as_arguments
+from .distributed.routing import route_collectives
 from .importer import example
 from .overlap import Overlaps
 from .plan import FOR_BACKWARD
@@ -93,11 +95,13 @@ class _Compiler:
     def forward(self, module: Any, _examples: Any) -> Any:
         self.is_compiling = True
         restore_originals(module)
+        route_collectives(module, self._options)
         metadata, self.changed = TracingContext.get().fw_metadata, _changed_inputs()
         stored = metadata.static_input_indices if self._weights is None else self._weights
         # The graph first takes a token for each kind of side effect.
         weights = {at + len(metadata.tokens) for at in stored}
         unchanging = weights - {at + len(metadata.tokens) for at in self.changed}
+        self.changed = as_arguments(module, metadata, self.changed)
         if self._results is not None:
             _save_copies(module, self._results, unchanging)
         weights = unchanging if self._options.frozen_weights else weights

@@ -12,6 +12,7 @@ from torch import fx
 from ...codegen.errors import Unsupported
 from ...compiler.options import Options
 from .dependencies import Dependencies, parent
+from .distributed.marks import communicates
 from .importer import example, smoothed_nodes
 from .lowering import tensors_in
 from .plan import Group, Plan
@@ -160,7 +161,8 @@ class _Assembly:
         function = _Wiring(self._dependencies, inputs).function(steps, outputs)
         weights = [number for number, need in enumerate(inputs) if need in self._weights]
         written = [number for number, need in enumerate(inputs) if need in self._written]
-        return _Stage(nodes, inputs, outputs, Replayed(function, weights, written, device))
+        shared = any(communicates(node.target) for node in nodes)
+        return _Stage(nodes, inputs, outputs, Replayed(function, weights, written, device, shared))
 
     def steps(self) -> list[Any]:
         steps = [self._segment(s) if isinstance(s, Group) else s for s in self._plan.steps]

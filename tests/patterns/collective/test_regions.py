@@ -131,6 +131,16 @@ def test_a_named_channel_joins_matmuls_and_groups_only_with_itself():
         run(x, w)
 
 
+@pytest.mark.parametrize("place", range(3))
+def test_a_call_that_is_alone_joins_no_group(place):
+    def body(x):
+        calls = [ccl.all_reduce(x, op, channel="tensor") for op in ("sum", "min", "max")]
+        return tuple(ccl.alone(call) if at == place else call for at, call in enumerate(calls))
+
+    regions = [["all_reduce", "group"], ["all_reduce"] * 3, ["group", "all_reduce"]]
+    assert nccl_regions(module(body, X)) == regions[place]
+
+
 @pytest.mark.parametrize(("channel", "version"), [(None, 1), ("tensor", 3)])
 def test_only_a_named_channel_needs_a_new_format(channel, version):
     spec = only_spec(module(lambda x: ccl.all_reduce(x, channel=channel), X))
@@ -236,6 +246,7 @@ def test_collectives_in_branches_and_callees_stay():
         (lambda x: ccl.scatter(x, 2, axis=2), "with an axis 2"),
         (lambda x: ccl.all_reduce(x, channel=""), "name is printable text"),
         (lambda x: ccl.all_gather(x, 2, channel=1), "name is printable text"),
+        (lambda x: ccl.alone(ccl.all_reduce(x)), "built with a channel"),
         (lambda x: ccl.send(x), "either a peer or a shift"),
         (lambda x: ccl.send(x, 1.5), "must be an integer"),
         (lambda x: ccl.all_to_all(np.ones(3)), "takes a Relax tensor"),

@@ -98,6 +98,18 @@ def check_sequence_parallelism():
             assert len(found.regions) == 4, found
 
 
+@torch.no_grad()
+def check_uneven_shards_of_which_one_is_empty():
+    whole = nn.Sequential(nn.Linear(10, 7), nn.GELU(), nn.Linear(7, 9)).to(DEVICE)
+    columns = ColwiseParallel(use_local_output=False)
+    rows = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
+    sharded = parallelize_module(copy.deepcopy(whole), MESH, {"0": columns, "2": rows})
+    # The last rank gathers only padding, which does not depend on the reduce-scatter.
+    x = randn(2, COUNT - 1, 10, device=DEVICE)
+    assert_same((fast := compiled(lambda x: sharded(x).full_tensor()))(x), whole(x))
+    assert len(report(fast, x)[0]) == 2
+
+
 def check_gradients():
     whole, sharded = blocks(MESH, sequence=True)
     x = randn(3, 4 * COUNT, 16, device=DEVICE).requires_grad_()
@@ -148,7 +160,7 @@ def check_functional_calls():
     resharded = torch.cat([*scaled], 1).chunk(COUNT)
     sums = torch.stack([piece.sum() for piece in resharded])
     assert_same(list(map(torch.clone, found)), [x.mT.int().amin(0), resharded[RANK], sums])
-    assert_regions(fast, [x[RANK]], ["group", "broadcast", "all_to_all", "all_gather"])
+    assert_regions(fast, [x[RANK]], [*["all_reduce"] * 2, "broadcast", "all_to_all", "all_gather"])
 
 
 @torch.no_grad()

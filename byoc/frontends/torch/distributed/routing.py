@@ -95,7 +95,7 @@ def _waits_for(result: Any) -> list[Any]:
 
 
 def _replace(graph: fx.Graph, node: Any, settings: tuple[Any, ...]) -> None:
-    """A coalesced call becomes one call for each tensor, which the partitioner groups again."""
+    """A coalesced call becomes one call for each tensor."""
     is_coalesced = not isinstance(node.args[0], fx.Node)
     sources = node.args[0] if is_coalesced else [node.args[0]]
     ours = []
