@@ -1,4 +1,4 @@
-"""A group of ranks, which sends host tensors over MPI and device tensors over NCCL."""
+"""A group of ranks, which sends host tensors over MPI or gloo, and device tensors over NCCL."""
 
 import atexit
 import json
@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any, Self
 
 import tvm_ffi
@@ -23,16 +24,20 @@ from .environment import (
     require_blocking_nccl,
 )
 from .errors import CollectiveError, CollectiveUsageError
+from .gloo import GlooTransport
 from .handle import Handle
 from .host import HostQueue
+from .link import Link, agreed_link
 from .mpi import MpiTransport, load_mpi
 from .ops import checked_integer, make_op, require_own_transfers_paired
-from .store import Mailbox, launcher_store, load_torch_distributed
+from .probes import CardProbe, HostProbe
+from .store import Mailbox, launcher_store, load_torch_distributed, torch_sees_a_card
 from .transport import Transport
 
 _live_channels: list["Channel"] = []
 _spent_ids: set[bytes] = set()
-_default: "Channel | None" = None
+# What compiled modules use. None is the name of the default channel.
+_named: dict[str | None, "Channel"] = {}
 _opening_default = threading.Lock()
 
 
@@ -86,8 +91,10 @@ class Channel(Collectives[Handle]):
         self.local_rank = rank if local_rank is None else local_rank
         self._device = None if device is None else checked_integer(device, "device")
         self._settings, self._transport, self._mailbox, self._id = settings, transport, mailbox, id
-        self._queue = HostQueue(settings.queue_depth, bool(transport and transport.allows_threads))
+        threaded = transport.allows_threads if transport else mailbox is not None
+        self._queue = HostQueue(settings.queue_depth, threaded)
         self._engine: DeviceEngine | None = None
+        self._host_link: Link | None = None
         self._connecting = threading.Lock()
         self._closed = False
         _live_channels.append(self)
@@ -108,7 +115,7 @@ class Channel(Collectives[Handle]):
     def from_torch(
         cls, group: Any = None, *, device: int | None = None, timeout: float | None = None
     ) -> Self:
-        """The ranks of a torch.distributed group, by default the world, for device tensors."""
+        """The ranks of a torch.distributed group, by default the world."""
         dist, settings = load_torch_distributed(), read_settings(timeout)
         if not dist.is_initialized():
             raise CollectiveUsageError(
@@ -122,9 +129,12 @@ class Channel(Collectives[Handle]):
         rank, count = dist.get_rank(group), dist.get_world_size(group)
         if count == 1:
             return cls(0, 1, device=device, timeout=timeout)
-        mailbox = Mailbox.open(
-            group.get_group_store(), group.group_name, rank, count, settings.timeout
+        # Groups that one split made may have one name.
+        store, name = (
+            group.get_group_store(),
+            f"{group.group_name}.{dist.get_global_rank(group, 0)}",
         )
+        mailbox = Mailbox.open(store, name, rank, count, settings.timeout, group)
         return cls.__new__(cls)._open(rank, count, settings, device, mailbox=mailbox)
 
     def __repr__(self) -> str:
@@ -158,10 +168,10 @@ class Channel(Collectives[Handle]):
         members = [choice[2] for choice in sorted(c for c in choices if c[0] == color)]
         rank, count = members.index(self.rank), len(members)
         transport, mailbox, id = None, None, None
-        if self._transport:
-            transport = self._transport.split(None if color is None else members[0], rank)
-        elif self._mailbox:
+        if self._mailbox:
             mailbox = self._mailbox.subgroup(members[0], rank, count)
+        elif self._transport:
+            transport = self._transport.split(None if color is None else members[0], rank)
         else:
             leads = rank == 0 and color is not None
             id = self._gather(native.unique_id() if leads else b"")[members[0]]
@@ -181,6 +191,24 @@ class Channel(Collectives[Handle]):
         """
         return self.device_engine(device).index
 
+    def link(self, *, host: bool = False) -> Link | None:
+        """How fast the ranks' cards, or their hosts, reach each other; None for one rank.
+
+        Every rank takes part in the first call, and gets the same figures.
+        """
+        if self.count == 1:
+            return None
+        if not host:
+            engine = self.device_engine()
+            return engine.link or self.settle_link(engine.lib.side_stream(engine.address))
+
+        def measure(transport: Transport) -> None:
+            self._host_link = agreed_link(HostProbe(self.rank, self.count, transport))
+
+        if self._host_link is None:
+            self.submit_on_host(measure).wait()
+        return self._host_link
+
     def synchronize(self) -> None:
         """Wait for everything that this rank has submitted."""
         self._queue.synchronize()
@@ -198,8 +226,8 @@ class Channel(Collectives[Handle]):
             return
         self._closed = True
         _live_channels.remove(self)
-        if self is _default:
-            set_default_channel(None)
+        for name in [name for name, channel in _named.items() if channel is self]:
+            _give_name(name, None)
         try:
             self.synchronize()
         finally:
@@ -214,7 +242,16 @@ class Channel(Collectives[Handle]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # The rest serves command buffers and star forests.
+    # The rest serves command buffers, star forests and compiled modules.
+
+    def settle_link(self, stream: int) -> Link | None:
+        """Regions choose their chunks by it from now on, or by assumed figures if it is None."""
+        engine = self.device_engine()
+        may_measure = not engine.lib.is_capturing(engine.address, stream)
+        link = agreed_link(CardProbe(self.rank, self.count, engine, stream), may_measure)
+        engine.lib.set_link(engine.address, *(astuple(link) if link else (0.0, 0.0)))
+        engine.link = link
+        return link
 
     def _require_open(self) -> None:
         if self._closed:
@@ -222,13 +259,21 @@ class Channel(Collectives[Handle]):
 
     def submit_on_host(self, job: Callable[[Transport], None]) -> Handle:
         self._require_open()
-        transport = self._transport
-        if transport is None:
-            raise CollectiveUsageError(
-                "host tensors travel over MPI, which these ranks do not share: launch with "
-                "mpiexec, or pass device tensors"
-            )
+        transport = self._transport or self._connect_gloo()
         return self._queue.submit(lambda: job(transport))
+
+    def _connect_gloo(self) -> Transport:
+        """Not before it is needed, since the ranks of a job on GPUs may have no way to."""
+        if self._mailbox is None:
+            raise CollectiveUsageError(
+                "host tensors travel over MPI or gloo, and these ranks share neither: launch with "
+                "mpiexec or torchrun, or pass device tensors"
+            )
+        with self._connecting:
+            if self._transport is None:
+                store, timeout = self._mailbox.private_store(), self._settings.timeout
+                self._transport = GlooTransport(store, self.rank, self.count, timeout)
+            return self._transport
 
     def device_engine(self, device: int | None = None) -> DeviceEngine:
         self._require_open()
@@ -260,7 +305,7 @@ class Channel(Collectives[Handle]):
 
     def exchange(self, messages: list[bytes]) -> list[bytes]:
         """Send message i to rank i, and return what each rank sent here. It blocks."""
-        if self._transport is None:
+        if self._transport is None and (self._mailbox is None or torch_sees_a_card()):
             return self.device_engine().exchange(messages)
         replies: list[bytes] = []
         self.submit_on_host(lambda transport: replies.extend(transport.exchange(messages))).wait()
@@ -300,26 +345,55 @@ def _join_launch(
 
 def default_channel() -> Channel:
     """The channel that compiled modules use: `Channel()`, unless another was set."""
-    global _default
     with _opening_default:
-        if _default is None:
-            _default = Channel()
-        return _default
+        if None not in _named:
+            _named[None] = Channel()
+        return _named[None]
+
+
+def named_channel(name: str | None) -> Channel:
+    """The channel of the collectives that were built with this name."""
+    if name is None:
+        return default_channel()
+    if name not in _named:
+        raise CollectiveUsageError(
+            f"no open channel is named {name!r}; give one that name with byoc.runtime.set_channel"
+        )
+    return _named[name]
+
+
+def _give_name(name: str | None, channel: Channel | None) -> None:
+    if channel is not None and not isinstance(channel, Channel):
+        raise CollectiveUsageError(
+            f"the {name or 'default'} channel must be a Channel, not {channel!r}"
+        )
+    earlier = _named.pop(name, None)
+    if channel:
+        _named[name] = channel
+    if earlier and earlier._engine:
+        earlier._engine.lib.forget_channels()
 
 
 def set_default_channel(channel: Channel | None) -> None:
     """Make compiled modules use `channel`; None goes back to the launcher's ranks."""
-    global _default
-    if channel is not None and not isinstance(channel, Channel):
-        raise CollectiveUsageError(f"the default channel must be a Channel, not {channel!r}")
-    if _default is not None and _default._engine:
-        _default._engine.lib.forget_default()
-    _default = channel
+    _give_name(None, channel)
 
 
-@tvm_ffi.register_global_func("byoc.runtime.connect_default")
-def _connect_default(device: int) -> int:
-    return default_channel().device_engine(device).address
+def set_channel(name: str, channel: Channel | None) -> None:
+    """Make the collectives that were built with this name use `channel`; None frees the name."""
+    if not isinstance(name, str) or not name:
+        raise CollectiveUsageError(f"a channel's name is a string that is not empty, not {name!r}")
+    _give_name(name, channel)
+
+
+@tvm_ffi.register_global_func("byoc.runtime.connect")
+def _connect(device: int, name: str | None = None) -> int:
+    return named_channel(name).device_engine(device).address
+
+
+@tvm_ffi.register_global_func("byoc.runtime.settle_link")
+def _settle_link(stream: int, name: str | None = None) -> int:
+    return int(named_channel(name).settle_link(stream) is not None)
 
 
 @atexit.register

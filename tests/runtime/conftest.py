@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -60,8 +61,8 @@ def _start(command, log, environment):
     )
 
 
-def _finish(processes):
-    deadline = time.monotonic() + LIMIT_SECONDS
+def _finish(processes, seconds):
+    deadline = time.monotonic() + seconds
     try:
         return [process.wait(deadline - time.monotonic()) for process in processes]
     except subprocess.TimeoutExpired:
@@ -81,7 +82,14 @@ def launch(tmp_path_factory):
     """Runs a program under mpiexec, or once for each rank's `environment`. Runs are shared."""
 
     @functools.cache
-    def run(program, count, *arguments, environment=None, python=(sys.executable,)):
+    def run(
+        program,
+        count,
+        *arguments,
+        environment=None,
+        python=(sys.executable,),
+        seconds=LIMIT_SECONDS,
+    ):
         folder = tmp_path_factory.mktemp("ranks")
         command = [*python, Path(__file__).parent / "ranks" / program, *arguments]
         shared = {"RESULTS_FOLDER": str(folder)}
@@ -97,9 +105,31 @@ def launch(tmp_path_factory):
                 beside_python = shutil.which("mpiexec", path=Path(sys.executable).parent)
                 mpiexec = [beside_python or "mpiexec", "-n", str(count)]
                 started = [_start(mpiexec + command, log, shared)]
-            statuses = _finish(started)
+            statuses = _finish(started, seconds)
         files = [folder / f"{rank}.json" for rank in range(count)]
         results = [json.loads(file.read_text()) if file.exists() else {} for file in files]
         return Outcome(statuses, (folder / "log").read_text(), results)
 
     return run
+
+
+@pytest.fixture
+def torchrun_environment():
+    dist = pytest.importorskip("torch.distributed")
+    # Like torchrun, this process serves the store; unlike it, on loopback alone.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+
+    def environment(rank, count):
+        return {
+            "RANK": str(rank),
+            "WORLD_SIZE": str(count),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "NCCL_HOSTID": f"rank{rank}",
+            "NCCL_NET": "Socket",
+        }
+
+    return environment
