@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from tvm import ir
 from tvm.relax import op
 
 from ..codegen.expr.sizes import ONE, Shape, Size, static
@@ -123,7 +124,7 @@ def _split(node: Node, wanted: Selection) -> Step:
         return whole(node)
     ends = np.unique(np.searchsorted(positions(node, wanted, axis), starts)).tolist()[1:-1]
     return Step(
-        wanted, [(node.args[0], wanted)], lambda x: op.split(x, ends, axis) if ends else (x,)
+        wanted, [(node.args[0], wanted)], lambda x: op.split(x, ends, axis) if ends else ir.Tuple([x])
     )
 
 

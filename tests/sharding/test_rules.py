@@ -57,7 +57,7 @@ def test_a_random_plan_keeps_the_values(graphs, seed, record_property):
         relax.analysis.well_formed(mod)
         runners.append(whole(mod))
     record_property(
-        "agree within a telling bound", verdicts.check_values(graph, Ranks(runners)) > 0
+        "agree within a telling bound", int(verdicts.check_values(graph, Ranks(runners)) > 0)
     )
 
 
@@ -68,4 +68,4 @@ def test_a_sharded_graph_keeps_its_values(graphs, seed, record_property):
     for mod in ranks.modules:
         relax.analysis.well_formed(mod)
     record_property("have collectives", bool(ranks.kinds))
-    record_property("agree within a telling bound", verdicts.check_values(graph, ranks) > 0)
+    record_property("agree within a telling bound", int(verdicts.check_values(graph, ranks) > 0))
