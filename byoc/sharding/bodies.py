@@ -12,6 +12,10 @@ from .selections import WHOLE, Selection, bytes_of, hull, shape_of
 from .steps import Step, tensors_of
 
 _HEAVY = ("matmul", "nn.attention", "nn.attention_bias")
+_MOVES = VIEWS | {
+    "astype", "concat", "gather_elements", "item", "match_cast", "nn.pad", "scatter_elements",
+    "split", "stack", "strided_slice",
+}  # fmt: skip
 
 
 class Product(NamedTuple):
@@ -140,9 +144,11 @@ class Body:
             return node.op == "constant" or node in self.parameters or node in made
 
         for node in self.nodes:
-            if not rules.has_rule(node) or rules.is_state(node):
+            if not (rules.has_rule(node) or node.op == "arange") or rules.is_state(node):
                 continue
-            if all(map(is_weight, _sources(node))):
+            # Rows for an open number of positions are looked up in each call.
+            is_look_up = node.op == "take" and not (_is_static(node) or _looks_up_matrices(node))
+            if all(map(is_weight, _sources(node))) and not is_look_up:
                 made.add(node)
             elif node.op in ("matmul", "take"):
                 for side in (1, 0) if node.op == "matmul" else (0,):
@@ -175,12 +181,11 @@ class Body:
 
     @functools.cached_property
     def tail(self) -> set[Node]:
-        """The bindings that only hand values back, with no more products on their way."""
+        """The bindings that only move values into the results."""
         found: set[Node] = set()
         for node in reversed(self.nodes):
-            is_light = node.op not in _HEAVY and node not in self.products
-            is_known = node.op in ("tuple", "alias") or rules.has_rule(node)
-            if is_light and is_known and found.issuperset(self.users(node)):
+            moves = node.op in ("tuple", "alias") or (node.op in _MOVES and rules.has_rule(node))
+            if moves and found.issuperset(self.users(node)):
                 found.add(node)
         return found
 

@@ -154,7 +154,7 @@ class Emitter:
             ),
         )
         if node.op == "match_cast" and held:
-            ty = relax.TensorType(sizes_of(node, held), node.dtype)
+            ty = relax.TensorType(sizes_of(node, held), node.dtype) if node.shape else node.ty
             var = type(node.var)(node.name, ty)
             builder.emit_normalized(relax.MatchCast(var, values[0], ty))
             self._pieces[node] = var, held

@@ -124,7 +124,9 @@ def _split(node: Node, wanted: Selection) -> Step:
         return whole(node)
     ends = np.unique(np.searchsorted(positions(node, wanted, axis), starts)).tolist()[1:-1]
     return Step(
-        wanted, [(node.args[0], wanted)], lambda x: op.split(x, ends, axis) if ends else ir.Tuple([x])
+        wanted,
+        [(node.args[0], wanted)],
+        lambda x: op.split(x, ends, axis) if ends else ir.Tuple([x]),
     )
 
 

@@ -80,7 +80,12 @@ def follows(node: Node, pieces: Pieces, known: Mapping[Node, Pieces]) -> bool:
 def can_gather(node: Node, pieces: Pieces) -> bool:
     """Whether they are cut along one axis, and together are all of it."""
     axes = {tuple(piece) for piece in pieces}
-    if node.dtype not in MOVABLE or len(axes) > 1 or len(only := axes.pop()) != 1:
+    if (
+        node.shape is None
+        or node.dtype not in MOVABLE
+        or len(axes) > 1
+        or len(only := axes.pop()) != 1
+    ):
         return False
     covered = np.unique(np.concatenate([piece[only[0]] for piece in pieces]))
     return len(covered) == extent(node, only[0])

@@ -46,13 +46,13 @@ def _mixing(mixed: Callable[[Node], list[int]]) -> Rule:
 
 
 def _identity(node: Node, wanted: Selection) -> Step:
-    """The emitter checks the piece of a `match_cast`."""
-    if len(node.args) > 1 or shape_of(node.args[0]) != shape_of(node):
-        kept = [a for a, s in enumerate(shape_of(node.args[0])) if s == shape_of(node)[a]]
-        wanted = {axis: wanted[axis] for axis in kept if axis in wanted and len(node.args) == 1}
-    if not wanted and node.op != ANNOTATION:
+    """The emitter casts the piece of a `match_cast`."""
+    before, after = shape_of(node.args[0]), shape_of(node)
+    is_plain = len(node.args) == 1 and len(before) == len(after)
+    held = {axis: kept for axis, kept in wanted.items() if is_plain and before[axis] == after[axis]}
+    if not held and node.op != ANNOTATION:
         return whole(node)
-    return Step(wanted, [(node.args[0], wanted)], lambda x: x)
+    return Step(held, [(node.args[0], held)], lambda x: x)
 
 
 def _shaped(node: Node, wanted: Selection) -> Step:
@@ -210,7 +210,15 @@ def _is_known(node: Node) -> bool:
     return node.shape is not None and node.dtype is not None
 
 
+def _is_recast(node: Node) -> bool:
+    """A cast that forgets the shape, so that the next one can spell it anew."""
+    is_between = node.op == "match_cast" and [user.op for user in node.users] == ["match_cast"]
+    return is_between and not node.escapes and _is_known(node.args[0]) and node.dtype is not None
+
+
 def has_rule(node: Node) -> bool:
+    if _is_recast(node) or (node.op == "match_cast" and _is_recast(node.args[0])):
+        return _is_recast(node) or _is_known(node)
     return is_state(node) or (node.op in _RULES and all(map(_is_known, (node, *tensors_of(node)))))
 
 

@@ -4,15 +4,16 @@ The sum ahead of them becomes a reduce-scatter, and an all-gather follows. The c
 but shapes and the number of ranks, so all ranks make the same.
 """
 
+import itertools
+
 import numpy as np
 
-from ..codegen.expr.sizes import product, static
 from ..patterns.graph.nodes import Node
 from ..patterns.graph.views import RESHAPES
 from . import rules
 from .bodies import Body, upstream
 from .plans import Pieces, Plan, follows
-from .selections import bytes_of, selecting, shape_of
+from .selections import bytes_of, shape_of
 from .steps import tensors_of
 
 # Round figures for an H100, in microseconds and bytes. docs/sharding.md has the model.
@@ -24,17 +25,16 @@ _ROOTS = rules.NORMS | {"rsqrt", "sqrt"}
 
 def own_rows(node: Node, count: int) -> Pieces | None:
     """Equal runs of the rows, if each is a piece."""
-    sizes = shape_of(node)[:-1]
-    rows = product(sizes)
-    if not sizes or rows.over(static(count)) is None or any(s.symbols for s in shape_of(node)):
+    if any(size.symbols for size in shape_of(node)):
         return None
-    pieces = []
-    for run in np.split(np.arange(rows.factor), count):
-        kept = list(map(np.unique, np.unravel_index(run, [size.factor for size in sizes])))
-        if np.prod(list(map(len, kept))) != len(run):
+    cuts: list[list[tuple[int, np.ndarray]]] = []
+    for axis, size in enumerate(size.factor for size in shape_of(node)[:-1]):
+        parts = min(size, count)
+        if size % parts or count % parts:
             return None
-        pieces.append(selecting(node, dict(enumerate(kept))))
-    return pieces
+        cuts += [[(axis, run) for run in np.split(np.arange(size), parts)]] * (parts > 1)
+        count //= parts
+    return [dict(runs) for runs in itertools.product(*cuts)] if count == 1 else None
 
 
 def _zone(body: Body, plan: Plan, sums: dict[Node, Pieces]) -> dict[Node, Pieces]:

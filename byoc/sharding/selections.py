@@ -21,8 +21,10 @@ _MOST_SLICES = 4  # more runs than that are looked up
 
 
 def shape_of(node: Node) -> Shape:
-    """A split counts as the tensor that it cuts."""
-    return (node.args[0] if node.op == "split" else node).shape or ()
+    """A split counts as the tensor that it cuts, and so does a cast that forgets the shape."""
+    if node.shape is None and node.op in ("split", "match_cast"):
+        return node.args[0].shape or ()
+    return node.shape or ()
 
 
 def extent(node: Node, axis: int) -> int:

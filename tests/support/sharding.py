@@ -73,7 +73,7 @@ class Ranks:
 
         with (
             mock.patch("byoc.runtime.default_channel", lambda: _own.channel),
-            mock.patch("byoc.runtime.named_channel", lambda _: _own.channel, create=True),
+            mock.patch("byoc.runtime.named_channel", lambda _: _own.channel),
             ThreadPoolExecutor(len(self.runners)) as pool,
         ):
             return [
