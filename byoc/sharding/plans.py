@@ -27,6 +27,7 @@ class Plan:
     terms: dict[Node, Cut] = field(default_factory=dict)
     # Where terms are added up. One that also has `pieces` is scattered.
     sums: set[Node] = field(default_factory=set)
+    unsummed: set[Node] = field(default_factory=set)  # those, and all on the way to them
     # Pieces that are settled, and those of them that are put together again.
     pieces: dict[Node, Pieces] = field(default_factory=dict)
     gathers: set[Node] = field(default_factory=set)

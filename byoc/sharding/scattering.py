@@ -41,7 +41,7 @@ def _zone(body: Body, plan: Plan, sums: dict[Node, Pieces]) -> dict[Node, Pieces
     """All that follows from the scattered sums row by row."""
     zone = dict(sums)
     for node in body.nodes:
-        is_free = node not in plan.inside and node not in plan.sums and node.op in _ROW_WISE
+        is_free = node not in plan.inside and node not in plan.unsummed and node.op in _ROW_WISE
         if is_free and any(source in zone for source in tensors_of(node)):
             pieces = own_rows(node, plan.count)
             if pieces and follows(node, pieces, zone):

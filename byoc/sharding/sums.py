@@ -7,7 +7,7 @@ from ..patterns.graph.nodes import Node
 from ..patterns.graph.views import RESHAPES
 from ..patterns.pointwise.writes import ANY_ORDER
 from . import rules
-from .bodies import Body
+from .bodies import Body, upstream
 from .plans import Plan
 
 _TYPICAL_SIZE = 1024
@@ -57,3 +57,8 @@ def place_sums(body: Body, plan: Plan) -> None:
         if len(body.users(node)) == 1 and not node.escapes and node not in plan.pieces:
             open_terms.add(node)
     plan.sums = {place for places in cheapest.values() for place in places}
+
+    def summands(node: Node) -> list[Node]:
+        return [] if node in plan.terms else [arg for arg in node.args if arg in open_terms]
+
+    plan.unsummed = upstream(plan.sums, summands)

@@ -35,12 +35,8 @@ def test_the_residual_stays_scattered_from_layer_to_layer(body, batch, count, su
     assert_close(ranks(x), whole(mod)(x))
     assert ranks.kinds == ["reduce_scatter", "all_gather"] * sums
     joined = [name for name in ranks.regions[0] if name.startswith("nccl.")]
-    assert (
-        joined
-        == (["nccl.matmul_reduce_scatter", "nccl.all_gather_matmul"] * sums)[:-1]
-        + ["nccl.all_gather"]
-        or body is norm_last
-    )
+    expected = ["nccl.matmul_reduce_scatter", "nccl.all_gather_matmul"] * sums
+    assert joined == [*expected[:-1], "nccl.all_gather"]
 
 
 def test_each_rank_takes_the_norm_of_its_own_rows():
@@ -67,3 +63,15 @@ def test_every_rank_makes_the_same_choice(rows, wish, reason):
     assert first.collectives == second.collectives
     assert reason in first.collectives[0].reason
     assert (first.collectives[0].kind == "reduce_scatter") == ("own" in reason)
+
+
+def test_a_sum_that_is_put_off_is_not_cut_into_rows_before_it_is_made():
+    def body(x):
+        layers = Layers()
+        gate = layers.norm(let(x + layers.gated(x)))
+        return op.sum(layers.gated(x) * gate, -1)
+
+    mod = module(body, (1, 6, WIDTH), dtype="float32")
+    ranks, x = Sharded(mod, 2, scatter_norms=True), Layers().array(1, 6, WIDTH)
+    assert_close(ranks(x), whole(mod)(x))
+    assert ranks.kinds == ["reduce_scatter", "all_gather", "all_reduce"]
