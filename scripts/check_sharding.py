@@ -22,7 +22,8 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "sharded_text.py"
 MOST_SHARE = 1.15
 # NCCL takes several ranks on one card only as separate hosts.
 SHARING_A_CARD = {
-    "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0",
+    "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
 }  # fmt: skip
 
 

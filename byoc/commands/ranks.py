@@ -62,7 +62,7 @@ def _own_card(local_rank: int) -> AbstractContextManager[None]:
 
 
 def run(args: Namespace) -> None:
-    """Each process of the launcher is one rank. They all have the result, and the first gives it."""
+    """Each process of the launcher is one rank. All have the result, and the first gives it."""
     from ..runtime.environment import detect_launch
 
     launch, model = detect_launch(), args.model

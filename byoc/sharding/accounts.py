@@ -29,18 +29,18 @@ def _first_use(body: Body, weight: Node) -> Node:
     return node
 
 
-def _reason(body: Body, plan: Plan, user: Node, is_split: bool, is_planned: bool) -> str:
+def _reason(body: Body, plan: Plan, weight: Node, user: Node, is_split: bool) -> str:
     if rules.is_state(user):
         return "a cache, by its heads" if is_split else "a state that no pair of matmuls splits"
-    if user in body.products:
-        is_lost = is_planned and not is_split
+    if user in body.products and weight in body.products[user].stored:
+        is_lost = (user in plan.terms or user in plan.inside) and not is_split
         return (
             "every column or row of it is needed on this rank" if is_lost else plan.verdicts[user]
         )
     if is_split:
         return "as its user is"
     if user.op in ("matmul", "take"):
-        return "its sizes are open, or its type cannot be summed"
+        return f"it is no matrix of fixed sizes and summable type by which this {user.op} splits"
     return f"{user.op} is not split"
 
 
@@ -70,13 +70,12 @@ class Accounts:
         report = self.report
         self._mark(body, plan)
         for weight, pieces in emitter.reads.items():
-            sizes = {key: bytes_of(weight, piece) for key, piece in pieces.items()}
+            parts = {key: bytes_of(weight, piece) for key, piece in pieces.items()}
             report.bytes += bytes_of(weight) * self._is_new(weight.key)
-            report.held += sum(n for key, n in sizes.items() if self._is_new((weight.key, key)))
+            report.held += sum(n for key, n in parts.items() if self._is_new((weight.key, key)))
             if sum(size.at(2) > 1 for size in shape_of(weight)) > 1:
-                user, held, total = _first_use(body, weight), sum(sizes.values()), bytes_of(weight)
-                is_planned = user in plan.terms or user in plan.inside
-                reason = _reason(body, plan, user, held < total, is_planned)
+                user, held, total = _first_use(body, weight), sum(parts.values()), bytes_of(weight)
+                reason = _reason(body, plan, weight, user, held < total)
                 shape = list(map(_spelled, weight.ty.shape.values))
                 row = WeightRow(function, user.name, shape, str(weight.dtype), total, held, reason)
                 report.weights.append(row)

@@ -1,4 +1,4 @@
-"""The plan that a body's own `annotate_sharding` calls state. What they do not reach stays whole."""
+"""The plan that a body's own `annotate_sharding` calls state. The rest stays whole."""
 
 import numpy as np
 from tvm.relax.distributed import PlacementSpec

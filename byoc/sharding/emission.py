@@ -111,8 +111,9 @@ class Emitter:
         """The part of a split that a piece lies in."""
         value, held = self._pieces.get(split, (split.var, WHOLE))
         axis, starts = split_starts(split)
+        assert starts is not None
         present = positions(split, held, axis)
-        parts = np.searchsorted(starts, present, "right")  # type: ignore[arg-type]
+        parts = np.searchsorted(starts, present, "right")
         own = parts[np.searchsorted(present, wanted[axis][0])]
         index = len(np.unique(parts[parts < own]))
         part = self._builder.emit(ir.TupleGetItem(value, index))

@@ -38,7 +38,7 @@ def summed(builder: Any, node: Node, term: Any, pieces: Pieces | None, rank: int
 
 
 def gathered(builder: Any, node: Node, piece: Any, pieces: Pieces, rank: int) -> Exchange:
-    """Short pieces are padded, and of a position that several ranks have, the first one's counts."""
+    """Short pieces are padded, and of a position that several ranks have, the first counts."""
     count, sizes = len(pieces), list(node.ty.shape.values)
     if (rows := own_rows(node, count)) and all(map(same, rows, pieces)):
         height, width = _rows(node)

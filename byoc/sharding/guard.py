@@ -1,4 +1,4 @@
-"""What a rank's library calls first: it checks that the ranks are the ones that it was built for."""
+"""What a rank's library calls first: a check that the ranks are those it was built for."""
 
 import weakref
 from typing import Any
@@ -12,8 +12,8 @@ _passed: weakref.WeakKeyDictionary[Any, set[tuple[int, ...]]] = weakref.WeakKeyD
 
 
 def expect_ranks(rank: int, count: int, model: int, mark: Any) -> None:
-    """`mark` has the same three numbers on the library's device. The first call compares it with the
-    other ranks', so that all of them raise."""
+    """`mark` has the same three numbers on the library's device. The first call compares it with
+    the other ranks', so that all of them raise."""
     channel = runtime.default_channel()
     if (rank, count, model) in _passed.setdefault(channel, set()):
         return

@@ -56,7 +56,7 @@ def _regrouped(kept: Sequence[np.ndarray], old: list[int], new: list[int]) -> li
 
 
 def _reshape(node: Node, wanted: Selection) -> Step:
-    source, held, read = node.args[0], {}, {}
+    source, held, read = node.args[0], dict[int, np.ndarray](), dict[int, np.ndarray]()
     if any(arg.op != "literal" for arg in node.args[1:]):
         return whole(node)
     for old, new in _groups(shape_of(source), shape_of(node)):

@@ -1,8 +1,8 @@
 """Finds how to split a body's weights.
 
-A matmul whose weight is split by rows wants a piece of its operand, and that demand goes back through
-the rules. If it reaches other matmuls as a piece of their columns, the two are a pair, and one sum
-serves both. Any other matmul is split by columns and gathered, and a table by its rows.
+A matmul whose weight is split by rows wants a piece of its operand, and that demand goes back
+through the rules. If it reaches other matmuls as a piece of their columns, the two are a pair, and
+one sum serves both. Any other matmul is split by columns and gathered, and a table by its rows.
 """
 
 import heapq
@@ -112,7 +112,7 @@ class _Planner:
             return None
         cone = self._cone(rows, columns, between)
         if (cut := self._best_cut(cone, in_runs=False)) is None:
-            why = f"the heads or groups ahead of {_names(rows)} do not go into {self.plan.count} ranks"
+            why = f"what {_names(rows)} sums over does not go into {self.plan.count} ranks"
             self._blocked |= {product.node: why for product in (*rows, *columns)}
             return None
         return _Group(rows, columns, cone, cut, True)
@@ -155,7 +155,8 @@ class _Planner:
             if cut := self._best_cut(cone, in_runs=True):
                 groups.append(_Group(rows, columns, cone, cut, False))
             else:
-                why = f"its {size} {'rows' if rows else 'columns'} do not go into {self.plan.count} ranks"
+                lines = "rows" if rows else "columns"
+                why = f"its {size} {lines} do not go into {self.plan.count} ranks"
                 self.plan.verdicts |= dict.fromkeys((p.node for p in products), why)
         return groups
 

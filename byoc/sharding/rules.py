@@ -130,7 +130,7 @@ def _take(node: Node, wanted: Selection) -> Step:
 
 
 def _by_element(node: Node, wanted: Selection) -> Step:
-    """Of a gather or a scatter, whose operands may be smaller than each other but do not stretch."""
+    """Of a gather or a scatter, whose operands may differ in size but do not stretch."""
     axis, tensors = int(node.attrs.axis) % _rank(node), tensors_of(node)
     uneven = [a for a in wanted if any(shape_of(x)[a] != shape_of(node)[a] for x in tensors)]
     return along_axes(node, wanted, [from_the_right(node, x) for x in tensors], [axis, *uneven])

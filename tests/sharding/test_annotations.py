@@ -3,6 +3,8 @@
 import pytest
 from tvm import relax
 from tvm.relax import distributed, op
+from tvm.script import ir as I
+from tvm.script import relax as R
 
 import byoc
 from tests.support.blocks import HEAD, WIDTH, Layers
@@ -53,6 +55,28 @@ def test_as_it_says(said, kinds, shares):
     assert_close(ranks(x), whole(mlp({}))(x))
     assert ranks.kinds == kinds
     assert [row.held / row.bytes for row in ranks.reports[1].weights] == shares
+
+
+def test_in_tvmscript_with_a_named_mesh_and_weights_as_parameters():
+    @I.ir_module
+    class Module:
+        I.module_attrs({"device_num": 2})
+        I.module_global_infos({"mesh": [R.dist.device_mesh((2,), I.Range(0, 2))]})
+
+        @R.function
+        def main(
+            x: R.Tensor((6, 32), "float32"),
+            up: R.Tensor((32, 64), "float32"),
+            down: R.Tensor((64, 32), "float32"),
+        ):
+            hidden = R.nn.relu(R.matmul(x, up))
+            cut = R.dist.annotate_sharding(hidden, device_mesh="mesh[0]", placement="S[1]")
+            return R.matmul(cut, down)
+
+    x, up, down = (Layers().array(*shape) for shape in ((6, 32), (32, 64), (64, 32)))
+    ranks = Sharded(Module, 2)
+    assert_close(ranks(x, up, down), [(x @ up).clip(0) @ down])
+    assert (ranks.kinds, ranks.share) == ([SUM], 0.5)
 
 
 def test_heads_follow_from_one_annotation_and_the_mesh_orders_the_ranks():

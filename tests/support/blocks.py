@@ -54,7 +54,7 @@ class Layers:
 
 
 def decoding_step(dtype="float32"):
-    """From a token and its position to logits. The cache is the library's own, and the table tied."""
+    """From a token and its position to logits. It keeps its own cache, and ties its table."""
     layers = Layers(dtype)
 
     def body(token, position):
