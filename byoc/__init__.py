@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .compiler.pipeline import compile, partition, partition_for_cutlass
     from .frontends.files.loading import load
     from .runtime.cuda_graph import CudaGraph
+    from .sharding.modules import shard
 
 __all__ = [
     "ByocError",
@@ -24,6 +25,7 @@ __all__ = [
     "partition",
     "partition_for_cutlass",
     "refresh_weights",
+    "shard",
 ]
 
 # These import TVM, and most its compiler, which a deployed library and `byoc --help` do without.
@@ -34,6 +36,7 @@ _MODULE_OF = {
     "load": "frontends.files.loading",
     "partition": "compiler.pipeline",
     "partition_for_cutlass": "compiler.pipeline",
+    "shard": "sharding.modules",
 }
 _SUBMODULES = ("ccl", "patterns", "runtime")
 

@@ -210,6 +210,15 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--html", metavar="FILE", help="also write the page, with measured shares")
     _add_build_options(bench, "this GPU", tune=True)
 
+    for command in (explain, codegen, build, run):
+        command.add_argument(
+            "--ranks", type=_whole_number, metavar="N", help="shard the model among N ranks"
+        )
+    for command in (explain, codegen, build):
+        command.add_argument(
+            "--rank", type=_whole_number, metavar="R", help="only this one of them"
+        )
+
     add("patterns", "list the registry's entries, the one that wins first", "setup", None)
     cache = add("cache", "show the cache of compiled kernels, or clear it", "setup", None)
     cache.add_argument("action", nargs="?", choices=("info", "clear"), default="info")
@@ -229,7 +238,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
                 for plugin in plugins:
                     load_plugin(plugin)
-            module = importlib.import_module(f".{args.module}", __package__)
+            name = args.module if vars(args).get("ranks") is None else "ranks"
+            module = importlib.import_module(f".{name}", __package__)
             return getattr(module, args.command)(args) or 0
     except BrokenPipeError:
         # The reader has seen enough; Python must not try to flush again at exit.

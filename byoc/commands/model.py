@@ -11,6 +11,7 @@ from ..compiler.options import Options, resolve_target
 from ..frontends.files.loading import load
 from ..page import explain_html
 from .files import Files, output_file
+from .ranks import for_rank
 
 
 def options_of(args: Namespace, target: str | None) -> Options:
@@ -31,7 +32,8 @@ def loaded(args: Namespace, files: Files) -> Any:
     dtypes = dict(args.dtype)
     with files.reading_model():
         options = {"trust": args.trust, "share_caches": args.share_caches}
-        return load(args.model, args.shape, dtypes.pop(None, None), dtypes, **options)
+        mod = load(args.model, args.shape, dtypes.pop(None, None), dtypes, **options)
+    return for_rank(mod, args)
 
 
 def _write(path: Path, text: str) -> None:

@@ -25,6 +25,7 @@ from ..remainder import tvm_kernels
 from ..rewrites import weights
 from ..rewrites.pinning import pin_writes
 from ..rewrites.retyping import with_inferred_types
+from ..sharding.report import Sharding
 from . import blame, linking, signature
 from .backend import BACKENDS
 from .options import Options, resolve_target
@@ -156,4 +157,5 @@ def explained(model: Model, options: Options) -> tuple[Partition, Report]:
         options = replace(options, target=card.arch)
     parts = partitioned(model, options)
     with blame.named(parts.mod, "the partitioner cannot read or rewrite it"):
-        return parts, Report.of(parts.bodies, options.left_out())
+        report = Report.of(parts.bodies, options.left_out())
+    return parts, replace(report, sharding=Sharding.of(parts.mod))

@@ -21,6 +21,7 @@ _FUNCTIONS = {
     "relax.ext.cutlass": ("byoc.compiler.backend", "run_codegen"),
     "relax.ext.nccl": ("byoc.compiler.backend", "run_codegen"),
     "byoc.runtime.table": ("byoc.runtime.native", "function_table"),
+    "byoc.sharding.expect_ranks": ("byoc.sharding.guard", "expect_ranks"),
 }
 
 

@@ -14,6 +14,7 @@ from ..patterns.graph.nodes import Node, handle
 from ..patterns.match import Rejection
 from ..patterns.region import Region
 from ..remainder.refusals import refusal
+from ..sharding.report import Sharding
 from . import leftovers
 from .selection import Body, is_general
 
@@ -94,6 +95,7 @@ class Report:
     regions: list[RegionRow] = field(default_factory=list)
     left_behind: list[RejectionRow] = field(default_factory=list)
     left_out: list[LeftOutRow] = field(default_factory=list)
+    sharding: Sharding | None = None
 
     @staticmethod
     def of(turns: Sequence[Sequence[Body]], left_out: Mapping[Any, str]) -> "Report":
@@ -143,4 +145,4 @@ class Report:
         if self.left_out:
             rows = [[row.pattern, row.reason] for row in self.left_out]
             parts.append(_table(["entry left out", "reason"], rows))
-        return "\n\n".join(parts)
+        return "\n\n".join([*parts, str(self.sharding)] if self.sharding else parts)

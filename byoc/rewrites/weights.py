@@ -189,7 +189,7 @@ def prepare(mod: IRModule) -> IRModule:
     kernels = {
         handle(var)
         for var, function in mod.functions_items()
-        if function.attrs.get("Codegen") == "cutlass"
+        if function.attrs.get("Codegen") in ("cutlass", "nccl")  # the latter are pinned
     }
     mod = rewrite_bodies(mod, lambda graph: _fold_constants(graph, kernels))
     functions = {str(var.name_hint): (var, function) for var, function in mod.functions_items()}
