@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .compiler.pipeline import compile, partition, partition_for_cutlass
     from .frontends.files.loading import load, save_weights
     from .runtime.cuda_graph import CudaGraph
+    from .sharding.modules import shard
     from .weights.loading import load_weights
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "partition_for_cutlass",
     "refresh_weights",
     "save_weights",
+    "shard",
 ]
 
 # These import TVM, and most its compiler, which a deployed library and `byoc --help` do without.
@@ -39,6 +41,7 @@ _MODULE_OF = {
     "partition": "compiler.pipeline",
     "partition_for_cutlass": "compiler.pipeline",
     "save_weights": "frontends.files.loading",
+    "shard": "sharding.modules",
 }
 _SUBMODULES = ("ccl", "patterns", "runtime")
 

@@ -15,6 +15,7 @@ from ..page import explain_html
 from ..weights.checkpoints import check_replaceable, write_safetensors
 from ..weights.stored import Stored
 from .files import Files
+from .ranks import for_rank
 
 
 def options_of(args: Namespace, target: str | None) -> Options:
@@ -34,12 +35,13 @@ def gpu_options(args: Namespace) -> Options:
 def loaded_with_tensors(args: Namespace, files: Files) -> tuple[Any, dict[str, Stored]]:
     dtypes = dict(args.dtype)
     with files.reading():
-        return load_with_tensors(
+        mod, tensors = load_with_tensors(
             *(Path(args.model), args.shape, dtypes.pop(None, None), dtypes),
             trust=args.trust,
             share_caches=args.share_caches,
             weights_outside=vars(args).get("weights") is not None,
         )
+    return for_rank(mod, args), tensors
 
 
 def loaded(args: Namespace, files: Files) -> Any:
