@@ -7,6 +7,7 @@ should not pay. So if one of them is not there yet, its functions are registered
 import functools
 import importlib
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
@@ -17,6 +18,8 @@ from ..codegen import errors
 from ..frontends import dynamo_backend
 
 CPU_ENTRY = "byoc.run_region"
+# A file of the package that changed after this may not be the code that runs.
+IMPORTED_AT = time.time()
 _FUNCTIONS = {
     "relax.ext.cutlass": ("byoc.compiler.backend", "run_codegen"),
     "relax.ext.nccl": ("byoc.compiler.backend", "run_codegen"),

@@ -3,9 +3,12 @@
 import functools
 import hashlib
 import os
+import re
 import shutil
 import tempfile
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +17,12 @@ from ..errors import ByocError
 
 FORMAT_VERSION = 1
 _PARTIAL = ".byoc-partial-"
+# A build holds the paths of its compiled files until it links them.
+_LONGEST_BUILD_SECONDS = 3600
+_room: dict[tuple[Path, int], int] = {}
+# For a cache that is full or read-only, a folder that lasts as long as this process.
+_stand_ins: dict[Path, "tempfile.TemporaryDirectory[str]"] = {}
+_stand_ins_lock = threading.Lock()
 
 
 def root() -> Path:
@@ -54,41 +63,103 @@ def atomic_write(destination: Path) -> Iterator[Path]:
         partial.replace(destination)
 
 
+def most_bytes() -> int:
+    """For the compiled files, and as many again for whole builds."""
+    text = os.environ.get("BYOC_CACHE_GIB") or "4"
+    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", text, re.ASCII):
+        raise ByocError(f"BYOC_CACHE_GIB must be a number of GiB, such as 4 or 0.5, not {text!r}")
+    return int(float(text) * 2**30)
+
+
+def mark_as_used(file: Path) -> None:
+    with suppress(OSError):
+        os.utime(file)
+
+
+def keep_within_limit(folder: Path, added: int, spared_seconds: float = 0) -> None:
+    """Once `added` bytes were written, drops the entries that were used longest ago.
+
+    An entry is all files whose names agree up to the first dot. Each listing leaves room for a
+    sixteenth of the limit, so that few writes need one.
+    """
+    limit = most_bytes()
+    _room[folder, limit] = _room.get((folder, limit), 0) - added
+    if _room[folder, limit] > 0:
+        return
+    entries: dict[str, dict[str, os.stat_result]] = defaultdict(dict)
+    with suppress(OSError), os.scandir(folder) as files:
+        for file in files:
+            with suppress(OSError):
+                if not file.name.startswith(_PARTIAL):
+                    entries[file.name.partition(".")[0]][file.path] = file.stat()
+    by_age = sorted(
+        (max(s.st_mtime for s in found.values()), sum(s.st_size for s in found.values()), [*found])
+        for found in entries.values()
+        if found
+    )
+    excess = sum(size for _, size, _ in by_age) - limit + limit // 16
+    for used, size, paths in by_age:
+        if excess <= 0 or (spared_seconds and used > time.time() - spared_seconds):
+            break
+        excess -= size
+        for path in paths:
+            with suppress(OSError):
+                os.unlink(path)
+    _room[folder, limit] = limit // 16
+
+
 def _checksum_file(entry: Path) -> Path:
     return entry.with_name(entry.name + ".sum")
 
 
+def _intact(entry: Path) -> bool:
+    try:
+        return _checksum_file(entry).read_bytes() == digest(entry.read_bytes()).encode()
+    except OSError:
+        return False
+
+
 def lookup(key: str, suffix: str) -> Path | None:
     """The entry, unless it is absent or damaged."""
-    entry = _objects() / (key + suffix)
-    try:
-        intact = _checksum_file(entry).read_bytes() == digest(entry.read_bytes()).encode()
-    except OSError:
-        return None
-    return entry if intact else None
+    folders = [_objects()]
+    if stand_in := _stand_ins.get(_objects()):
+        folders.append(Path(stand_in.name))
+    for entry in filter(_intact, (folder / (key + suffix) for folder in folders)):
+        mark_as_used(entry)
+        return entry
+    return None
+
+
+def _produced(entry: Path, produce: Callable[[Path], None]) -> Path:
+    from filelock import FileLock
+
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry.with_name(entry.name + ".lock")):
+        if not _intact(entry):
+            with atomic_write(entry) as partial:
+                produce(partial)
+            with atomic_write(_checksum_file(entry)) as partial:
+                partial.write_text(digest(entry.read_bytes()))
+    keep_within_limit(entry.parent, entry.stat().st_size, _LONGEST_BUILD_SECONDS)
+    return entry
 
 
 def fetch(key: str, suffix: str, produce: Callable[[Path], None]) -> Path:
     """The entry for `key`. On a miss, `produce` writes it to the path that it is given."""
     if found := lookup(key, suffix):
         return found
-    from filelock import FileLock
-
-    entry = _objects() / (key + suffix)
+    with suppress(OSError):
+        return _produced(_objects() / (key + suffix), produce)
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_name(entry.name + ".lock")):
-            if lookup(key, suffix) is None:
-                with atomic_write(entry) as partial:
-                    produce(partial)
-                with atomic_write(_checksum_file(entry)) as partial:
-                    partial.write_text(digest(entry.read_bytes()))
+        with _stand_ins_lock:
+            if _objects() not in _stand_ins:
+                _stand_ins[_objects()] = tempfile.TemporaryDirectory(prefix="byoc-")
+        return _produced(Path(_stand_ins[_objects()].name, key + suffix), produce)
     except OSError as error:
         raise ByocError(
-            f"cannot write to the cache in {root()}: {error.strerror or error}. "
-            "Free some space, or set BYOC_CACHE_DIR to another folder."
+            f"cannot write to the cache in {root()}, nor to a temporary folder: "
+            f"{error.strerror or error}. Free some space, or set BYOC_CACHE_DIR to another folder."
         ) from error
-    return entry
 
 
 def usage() -> tuple[int, int]:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...codegen.errors import ByocError
-from ...compiler.options import Options
-from .tracing import trace
+from .stored.requests import Request
+from .stored.starts import trace
 
 _MODES: dict[str | None, dict[str, bool]] = {
     None: {},
@@ -27,4 +27,4 @@ def compile_graph(
         raise ByocError(f"there is no mode {mode}; there are {', '.join(filter(None, _MODES))}")
     if isinstance(options.get("patterns"), Iterator):
         raise ByocError("give `patterns` as a list: each of a model's graphs reads it")
-    return trace(module, examples, None, Options.for_pytorch({**_MODES[mode], **options})).function
+    return trace(module, examples, None, Request({**_MODES[mode], **options})).function

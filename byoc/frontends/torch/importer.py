@@ -19,15 +19,11 @@ from ..ordering import with_sizes_first
 from .converters.site import Call, dtype_name
 from .layouts import Order, inverse
 from .lowering import Lowering, Value
-from .sizes import Sizes
+from .sizes import Sizes, example
 
 aten = torch.ops.aten
 _SMOOTH = {aten.tanh, aten.erf, aten.sigmoid, aten._softmax, aten.matmul, aten.bmm}
 _LINEAR = {aten.add, aten.mul, aten.div, aten.where, aten.masked_fill, aten._to_copy}
-
-
-def example(node: Any) -> Any:
-    return node.meta.get("val")
 
 
 def smoothed_nodes(graph: Any) -> set[Any]:

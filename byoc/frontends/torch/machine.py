@@ -1,24 +1,32 @@
 """A built Relax module that runs on PyTorch's tensors, memory and stream."""
 
+import ctypes
+import functools
+import importlib.util
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
-import tvm
 import tvm_ffi
-from tvm import relax
-from tvm.runtime.vm import VirtualMachine
 
+from ...caching import libraries
+from ...caching.context import context_of
+from ...caching.slots import Slot
 from ...codegen import gpu
-from ...compiler import pipeline
-from ...compiler.options import Options
+
+if TYPE_CHECKING:
+    from ...compiler.options import Options
 
 _ALLOCATOR = "byoc.torch.allocate"
 _FORGET = "forget_results"
+_CPU_WITH_POOL = (1, 0, 2)  # a virtual machine's kind of device, its number and its allocator
+Source = Callable[[], tuple[Any, "Options"]]
 
 
 class _Memory(threading.local):
@@ -67,7 +75,7 @@ _watch = _Watch()
 
 
 @contextmanager
-def watching(instrument_of: Callable[[Any, Options], Any]) -> Iterator[None]:
+def watching(instrument_of: Callable[[Any, "Options"], Any]) -> Iterator[None]:
     """This thread's segments run with the instrument, if any, for their module and options."""
     _watch.instrument_of = instrument_of
     try:
@@ -88,7 +96,7 @@ def _owned(result: Any) -> Any:
     return (result.clone() if block is None else block).untyped_storage()
 
 
-def options_on(device: Any, options: Options) -> Options:
+def options_on(device: Any, options: "Options") -> "Options":
     """A model on a GPU may have parts on the CPU, where there is nothing to tune."""
     if device.type != "cuda":
         return replace(options, target="cpu", tune=False, allocator=_ALLOCATOR)
@@ -96,28 +104,32 @@ def options_on(device: Any, options: Options) -> Options:
     return replace(options, target=arch, allocator=_ALLOCATOR)
 
 
-def _forgetful(mod: tvm.IRModule) -> tvm.IRModule:
-    """A virtual machine keeps its last results alive, so it gets a function that has none."""
-    builder = relax.BlockBuilder(mod.clone())
-    with builder.function(_FORGET, []):
-        builder.emit_func_output(relax.Tuple([]))
-    return builder.get()
+def _on(device: Any) -> Any:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _place(device: Any) -> Any:
+    import tvm
+
+    return gpu.tvm_device(device.index) if device.type == "cuda" else tvm.cpu()
+
+
+def _virtual_machine(executable: Any, device: Any) -> Any:
+    from tvm.runtime.vm import VirtualMachine
+
+    return VirtualMachine(executable, _place(device))
 
 
 class Machine:
-    def __init__(self, mod: tvm.IRModule, device: Any, options: Options) -> None:
-        self.device, self._mod, self._options = device, mod, options
-        self._place = gpu.tvm_device(device.index) if device.type == "cuda" else tvm.cpu()
-        with self._on_device():
-            parts = pipeline.partitioned(_forgetful(mod), options)
-            self._executable = pipeline.built(parts, options)
-            self._vm = VirtualMachine(self._executable, self._place)
+    """`source` gives its module and options. `stored` finds it in the cache, if it is there."""
+
+    def __init__(self, executable: Any, vm: Any, device: Any, source: Source) -> None:
+        self.device, self._executable, self._vm, self._source = device, executable, vm, source
+        self.stored: dict[str, Any] | None = None
+        self._place = _place(device) if device.type == "cuda" else None
         self._functions: dict[str, Any] = {}
         # A virtual machine runs one call at a time.
         self._lock = threading.Lock()
-
-    def _on_device(self) -> Any:
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def _function(self, name: str) -> Any:
         if _watch.instrument_of is None:
@@ -126,8 +138,8 @@ class Machine:
             return self._functions[name]
         if self not in _watch.machines:
             # An instrument cannot be taken off again.
-            _watch.machines[self] = vm = VirtualMachine(self._executable, self._place)
-            if instrument := _watch.instrument_of(self._mod, self._options):
+            _watch.machines[self] = vm = _virtual_machine(self._executable, self.device)
+            if instrument := _watch.instrument_of(*self._source()):
                 vm.set_instrument(instrument)
         return _watch.machines[self][name]
 
@@ -138,7 +150,7 @@ class Machine:
         if self.device.type == "cuda":
             current = torch._C._cuda_getCurrentRawStream(self.device.index)
             stream = tvm_ffi.use_raw_stream(self._place, current)
-        with self._lock, self._on_device(), stream:
+        with self._lock, _on(self.device), stream:
             results = self._function(name)(*args)
             self._function(_FORGET)()
         return [r if torch.is_tensor(r) else torch.from_dlpack(r.__dlpack__()) for r in results]
@@ -151,9 +163,70 @@ class Machine:
 _machines: "weakref.WeakValueDictionary[Any, Machine]" = weakref.WeakValueDictionary()
 
 
-def machine_for(mod: tvm.IRModule, device: Any, options: Options) -> Machine:
-    """Equal segments, such as those of a model's blocks, share one build while any is in use."""
-    key = tvm_ffi.StructuralKey(mod), device, options
+@functools.cache
+def _runtime_alone() -> list[Any]:
+    """TVM's runtime without its Python package, which takes longer to import than a start."""
+    folder = Path(importlib.util.find_spec("tvm").origin).with_name("lib")  # type: ignore[union-attr, arg-type]
+    modes = {"libtvm_runtime.so": ctypes.RTLD_GLOBAL, "libtvm_runtime_extra.so": ctypes.RTLD_LOCAL}
+    return [ctypes.CDLL(str(folder / name), mode) for name, mode in modes.items()]
+
+
+def _opened(stored: dict[str, Any], device: Any) -> tuple[Any, Any]:
+    """A stored library, and a virtual machine for it."""
+    if device.type == "cuda":
+        _place(device)  # which loads TVM's runtime for CUDA
+    elif "tvm" not in sys.modules:
+        _runtime_alone()
+    library = libraries.loaded(stored)
+    if "tvm" not in sys.modules:
+        # This fails if it calls one of the few functions that TVM has in Python.
+        with suppress(RuntimeError):
+            vm = library["vm_load_executable"]()
+            vm["vm_initialization"](*_CPU_WITH_POOL)
+            return library, vm
+    return library, _virtual_machine(library, device)
+
+
+def stored_machine(stored: dict[str, Any], device: Any, source: Source) -> Machine:
+    key = stored["library"], stored["context"], device
     if (machine := _machines.get(key)) is None:
-        machine = _machines[key] = Machine(mod, device, options)
+        with _on(device):
+            machine = Machine(*_opened(stored, device), device, source)
+        machine.stored, _machines[key] = stored, machine
+    return machine
+
+
+def _built_machine(mod: Any, device: Any, options: "Options", slot: Slot) -> Machine:
+    from tvm import relax
+
+    from ...compiler import pipeline
+
+    # A virtual machine keeps its last results alive, so it gets a function that has none.
+    builder = relax.BlockBuilder(mod.clone())
+    with builder.function(_FORGET, []):
+        builder.emit_func_output(relax.Tuple([]))
+    _place(device)  # so that a GPU that TVM cannot use fails before the long work
+    with _on(device):
+        with libraries.warnings_logged() as warnings:
+            executable = pipeline.built(pipeline.partitioned(builder.get(), options), options)
+        with libraries.linked(executable) if slot.lasting else nullcontext() as library:
+            vm = _virtual_machine(executable, device)
+            machine = Machine(executable, vm, device, lambda: (mod, options))
+            machine.stored = slot.write(
+                lambda: {**libraries.stored(library(), warnings), "context": slot.lasting}  # type: ignore[misc]
+            )
+    return machine
+
+
+def machine_for(mod: Any, device: Any, options: "Options") -> Machine:
+    """Equal segments, such as those of a model's blocks, share one build while any is in use."""
+    from tvm.ir import save_json
+
+    slot = Slot(
+        "a segment", lambda: save_json(mod), lambda: context_of(options, options.target != "cpu")
+    )
+    key = tvm_ffi.StructuralKey(mod), device, options, slot.lasting
+    if (machine := _machines.get(key)) is None:
+        machine = slot.read(lambda stored: stored_machine(stored, device, lambda: (mod, options)))
+        machine = _machines[key] = machine or _built_machine(mod, device, options, slot)
     return machine

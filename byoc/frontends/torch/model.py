@@ -12,7 +12,6 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from ...codegen.errors import ByocError
-from ...compiler.options import Options
 from ..failures import first_line
 from .frozen import refresh_all
 from .inputs import checked_sizes, tensors_among, unmet
@@ -20,7 +19,9 @@ from .layouts import is_dense, memory_order
 from .program import Examples, Program, quietly, stride_symbol, weights_of
 from .report import Summary
 from .sizes import example_size, expression, values_of_symbols
-from .tracing import Traced, trace
+from .stored.requests import Request
+from .stored.starts import trace
+from .traced import Traced
 from .weights import Weights
 
 _MOST_REMEMBERED = 4096
@@ -70,12 +71,12 @@ class _Trace:
 class CompiledModel:
     """Call it as the module was called for the export."""
 
-    def __init__(self, exported: Any, module: Any, options: Options) -> None:
-        self._module, self._options = module, options
+    def __init__(self, exported: Any, module: Any, request: Request) -> None:
+        self._module, self._request = module, request
         self._program = program = Program(exported)
         self._in_spec, self._weights = program.in_spec, Weights(module, weights_of(exported))
         examples = list(program.tensors.values())
-        if options.cuda_graph and not any(
+        if request.given.get("cuda_graph") and not any(
             t.is_cuda for t in (*examples, *self._weights.current()[0])
         ):
             raise ByocError("cuda_graph needs the module and its inputs on a GPU")
@@ -127,7 +128,7 @@ class CompiledModel:
             module = source.program.flat_module()
             weights = range(len(tensors), len(examples.tensors))
             with examples.tracing():
-                traced = trace(module, examples.tensors, weights, self._options)
+                traced = trace(module, examples.tensors, weights, self._request)
         conditions = [condition.xreplace(examples.originals) for condition in examples.conditions()]
         return _Trace(source, kind, conditions, traced)
 
@@ -202,9 +203,9 @@ class CompiledModel:
 def compile_module(
     module: Any, example_inputs: Any, example_kwargs: Any, dynamic_shapes: Any, **given: Any
 ) -> CompiledModel:
-    options = Options.for_pytorch(given)
+    request = Request(given)
     if isinstance(module, torch.export.ExportedProgram):
-        return CompiledModel(module, None, options)
+        return CompiledModel(module, None, request)
     if not isinstance(module, torch.nn.Module):
         raise ByocError(f"expected a torch.nn.Module, not a {type(module).__name__}")
     if torch.is_tensor(example_inputs):
@@ -215,4 +216,4 @@ def compile_module(
     args, kwargs = pytree.tree_map_only(
         torch.Tensor, torch.Tensor.detach, (tuple(example_inputs), dict(example_kwargs or {}))
     )
-    return CompiledModel(export(module, args, kwargs, dynamic_shapes), module, options)
+    return CompiledModel(export(module, args, kwargs, dynamic_shapes), module, request)

@@ -18,9 +18,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from ...codegen.errors import ByocError
 from .assumptions import assumptions
-from .importer import example
 from .layouts import is_dense, memory_order
-from .sizes import SYMBOLIC, as_function, example_size, expression
+from .sizes import SYMBOLIC, as_function, example, example_size, expression
 
 aten = torch.ops.aten
 

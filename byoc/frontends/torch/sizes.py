@@ -1,4 +1,7 @@
-"""PyTorch's symbolic sizes, as SymPy's expressions and as TVM's."""
+"""PyTorch's symbolic sizes, as SymPy's expressions and as TVM's.
+
+Only `Sizes` imports TVM, which a build from the cache does without.
+"""
 
 import functools
 import math
@@ -10,7 +13,6 @@ import sympy
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
-from tvm import ir, tirx
 
 from ...codegen.errors import Unsupported
 
@@ -18,26 +20,8 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SOME_SIZE = 7
 
 
-def _as_float(value: Any) -> Any:
-    return tirx.Cast("float64", value)
-
-
-def _as_integer(value: Any) -> Any:
-    return tirx.Cast("int64", value)
-
-
-_BINARY: dict[str, Callable[..., Any]] = {
-    "Add": operator.add, "Mul": operator.mul, "FloorDiv": tirx.floordiv, "CleanDiv": tirx.floordiv,
-    "Mod": tirx.floormod, "PythonMod": tirx.floormod, "Min": tirx.min, "Max": tirx.max,
-    "Equality": tirx.EQ, "Unequality": tirx.NE, "StrictLessThan": tirx.LT, "LessThan": tirx.LE,
-    "StrictGreaterThan": tirx.GT, "GreaterThan": tirx.GE, "And": tirx.And, "Or": tirx.Or,
-    "IntTrueDiv": lambda a, b: _as_float(a) / _as_float(b), "FloatTrueDiv": operator.truediv,
-}  # fmt: skip
-_UNARY: dict[str, Callable[..., Any]] = {
-    "Not": tirx.Not, "Identity": lambda same: same, "ToFloat": _as_float, "TruncToInt": _as_integer,
-    "FloorToInt": lambda x: _as_integer(tirx.floor(x)),
-    "CeilToInt": lambda x: _as_integer(tirx.ceil(x)),
-}  # fmt: skip
+def example(node: Any) -> Any:
+    return node.meta.get("val")
 
 
 def expression(size: Any) -> Any:
@@ -114,6 +98,8 @@ class Sizes:
 
     def define(self, size: Any, name: str) -> Any:
         """The size of an axis, which may be the one to give a symbol its value."""
+        from tvm import ir, tirx
+
         if not self.knows(size):
             if (solution := solved(expression(size), self._known)) is None:
                 raise Unsupported(f"nothing gives the symbols of the size {size} their values")
@@ -136,6 +122,10 @@ class Sizes:
         return self._translated(value) if value.free_symbols else as_number(value)
 
     def _translated(self, size: Any) -> Any:
+        from tvm import tirx
+
+        from .size_operators import BINARY, UNARY
+
         if size in self._known:
             return self._known[size]
         if size.is_Symbol:
@@ -147,8 +137,8 @@ class Sizes:
         kind, args = type(size).__name__, list(map(self._translated, size.args))
         if kind in ("Pow", "PowByNatural") and size.args[1].is_Integer and size.args[1] > 0:
             return functools.reduce(operator.mul, args[:1] * int(size.args[1]))
-        if kind in _UNARY:
-            return _UNARY[kind](*args)
-        if kind not in _BINARY:
+        if kind in UNARY:
+            return UNARY[kind](*args)
+        if kind not in BINARY:
             raise Unsupported(f"TVM has no size like {size}")
-        return functools.reduce(_BINARY[kind], args)
+        return functools.reduce(BINARY[kind], args)

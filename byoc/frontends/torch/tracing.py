@@ -6,7 +6,7 @@ backward pass write to the inputs that the model changes.
 
 import copy
 from collections.abc import Callable, Collection, Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,9 +25,10 @@ from ...compiler.options import Options
 from ..failures import first_line
 from .dependencies import is_arithmetic, parent
 from .importer import example
-from .overlap import Overlaps
 from .plan import FOR_BACKWARD
-from .report import FallbackRow, Summary, announce, noting
+from .report import Summary
+from .stored import functional, plain
+from .traced import Traced, in_pytorch, unless_shared
 from .whole import kept_whole, restore_originals
 from .wiring import compile_graph
 
@@ -36,12 +37,6 @@ _NOT_REPEATABLE = {
     torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output,
     torch.Tag.dynamic_output_shape,
 }  # fmt: skip
-
-
-@dataclass
-class Traced:
-    function: Callable[..., Any]
-    summary: Summary
 
 
 def _can_be_recomputed(node: Any) -> bool:
@@ -79,6 +74,8 @@ class _Compiler:
         self._results: int | None = None
         self.summary, self.changed = Summary((), ()), list[int]()
         self.is_compiling = False
+        # What the cache needs to do without AOTAutograd, if it can.
+        self.stored: dict[str, Any] | None = None
 
     def partition(self, joint: Any, inputs: Any, **settings: Any) -> Any:
         """The backward pass computes the activations again, so the forward one fuses as ever."""
@@ -101,7 +98,12 @@ class _Compiler:
         if self._results is not None:
             _save_copies(module, self._results, unchanging)
         weights = unchanging if self._options.frozen_weights else weights
-        function, self.summary = compile_graph(module, weights, self._options)
+        inputs = len(module.graph.find_nodes(op="placeholder"))
+        function, self.summary, stored_as = functional.built(
+            module, weights, self._options, compile_graph
+        )
+        if stored_as and self._results is None and (wrapper := plain.wrapper_of(metadata, inputs)):
+            self.stored = stored_as | wrapper
         self.is_compiling = False
         return make_boxed_func(function)
 
@@ -185,27 +187,6 @@ def functional_graph(module: Any, examples: Sequence[Any]) -> Any:
     return found[0]
 
 
-def _in_pytorch(function: Callable[..., Any], reason: str, options: Options) -> Traced:
-    summary = Summary((), [FallbackRow("all", "the whole graph", reason)])
-    announce(summary.fallbacks, options.fallback)
-    return Traced(noting(function, summary), summary)
-
-
-def _unless_shared(
-    function: Callable[..., Any], module: Any, changed: Sequence[int], options: Options
-) -> Callable[..., Any]:
-    overlaps = Overlaps(changed)
-
-    @torch.compiler.disable
-    def run(*args: Any) -> Any:
-        if overlaps.changes_shared_memory(args):
-            reason = "it changes an input whose memory another one shares"
-            return _in_pytorch(module.forward, reason, options).function(*args)
-        return function(*args)
-
-    return run if changed else function
-
-
 def _compiled(
     module: Any, examples: Sequence[Any], weights: Collection[int] | None, options: Options
 ) -> Traced | Exception:
@@ -218,7 +199,8 @@ def _compiled(
         if compiler.is_compiling or isinstance(error, RestartAnalysis):
             raise
         return error
-    return Traced(_unless_shared(function, module, compiler.changed, options), compiler.summary)
+    function = unless_shared(function, module, compiler.changed, lambda: options)
+    return Traced(function, compiler.summary, compiler.stored)
 
 
 def trace(
@@ -231,5 +213,5 @@ def trace(
     if _lacks_a_derivative(module, outcome) and any(needed := _differentiable(module, examples)):
         _detach_inputs(module, examples)
         if isinstance(forward := _compiled(module, examples, weights, options), Traced):
-            return replace(forward, function=_marked(forward.function, needed, reason))
-    return _in_pytorch(eager, f"AOTAutograd cannot trace it: {reason}", options)
+            return replace(forward, function=_marked(forward.function, needed, reason), stored=None)
+    return in_pytorch(eager, f"AOTAutograd cannot trace it: {reason}", options)

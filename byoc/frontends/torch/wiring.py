@@ -14,11 +14,12 @@ from ...compiler.options import Options
 from .dependencies import Dependencies, parent
 from .importer import example, smoothed_nodes
 from .lowering import tensors_in
+from .parts import Formula, Held, Replay, add_call
 from .plan import Group, Plan
-from .replay import Replayed, can_be_captured
-from .report import Summary, announce, noting
+from .replay import can_be_captured
+from .report import Noting, Summary, announce
 from .segment import Segment, Untaken
-from .sizes import as_function, expression, solved
+from .sizes import expression, solved
 from .support import Support
 from .writes import is_taken, take_over
 
@@ -54,7 +55,7 @@ class _Wiring:
         symbols = sorted(value.free_symbols, key=str)
         if value.is_Symbol:
             return self.value(value)
-        return self._call(_named(as_function(value, symbols)), *map(self.value, symbols))
+        return add_call(self._graph, Formula(value, symbols), *map(self.value, symbols))
 
     def _symbol(self, symbol: Any) -> Any:
         node, axis = self._dependencies.sources[symbol]
@@ -79,7 +80,7 @@ class _Wiring:
             elif need.op == "get_attr":
                 attribute = operator.attrgetter(need.target)(need.graph.owning_module)
                 held = need.meta.get("compiled", attribute)
-                self._values[need] = self._call(lambda: held)
+                self._values[need] = add_call(self._graph, Held(held))
             else:
                 args, kwargs = fx.node.map_arg((need.args, need.kwargs), self.value)
                 target = _LENIENT.get(need.target, need.target)
@@ -89,7 +90,7 @@ class _Wiring:
     def function(self, steps: Iterable[Any], results: Any) -> Callable[..., Any]:
         for step in steps:
             if isinstance(step, _Stage):
-                given = self._call(_named(step.run), *map(self.value, step.inputs))
+                given = add_call(self._graph, step.run, *map(self.value, step.inputs))
                 for number, node in enumerate(step.outputs):
                     self._values[node] = self._call(operator.getitem, given, number)
                 for write in filter(is_taken, step.nodes):
@@ -98,15 +99,6 @@ class _Wiring:
                 self.value(step)
         self._graph.output(fx.node.map_arg(results, self.value))
         return fx.GraphModule({}, self._graph).forward
-
-
-def _named(run: Callable[..., Any]) -> Callable[..., Any]:
-    """A graph can only call what has a name."""
-
-    def stage(*args: Any) -> Any:
-        return run(*args)
-
-    return stage
 
 
 class _Assembly:
@@ -160,7 +152,7 @@ class _Assembly:
         function = _Wiring(self._dependencies, inputs).function(steps, outputs)
         weights = [number for number, need in enumerate(inputs) if need in self._weights]
         written = [number for number, need in enumerate(inputs) if need in self._written]
-        return _Stage(nodes, inputs, outputs, Replayed(function, weights, written, device))
+        return _Stage(nodes, inputs, outputs, Replay(function, weights, written, device))
 
     def steps(self) -> list[Any]:
         steps = [self._segment(s) if isinstance(s, Group) else s for s in self._plan.steps]
@@ -226,4 +218,4 @@ def compile_graph(
     function = _Wiring(plan.dependencies, inputs).function(steps, graph.output_node().args[0])
     calls = len(plan.imported - plan.dependencies.floating)
     summary = Summary(assembly.modules, plan.fallbacks, calls)
-    return noting(function, summary), summary
+    return Noting(function, summary), summary

@@ -11,7 +11,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from byoc.frontends.torch import report, tracing
+from byoc.frontends.torch import explaining, tracing
 from tests.support.devices import both_devices
 from tests.support.pytorch import torch
 
@@ -72,7 +72,7 @@ def with_compiled_forward(model):
 
 
 def assert_all_ours(summaries):
-    found = report.report_of(summaries)
+    found = explaining.report_of(summaries)
     assert found.in_pytorch == []
     assert [row for row in found.left_behind if row.operator.startswith(HEAVY)] == []
     assert any(row.pattern == "cutlass.attention" for row in found.regions)
