@@ -80,6 +80,7 @@ class _Describer:
         # They are saved together, since it matters which of them are one object.
         self.patterns: dict[int, tuple[int, Any]] = {}
         self._functions: dict[Any, int] = {}
+        self._depth = 0
 
     def __call__(self, value: Any) -> Any:
         kind = type(value)
@@ -94,7 +95,10 @@ class _Describer:
         if isinstance(value, DFPattern):
             return self.patterns.setdefault(handle(value), (len(self.patterns), value))[0]
         if kind is types.FunctionType:
-            return self._function(value)
+            self._depth += 1
+            data = self._function(value)
+            self._depth -= 1
+            return data
         if kind is types.CodeType:
             counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
             names = value.co_names, value.co_varnames, value.co_freevars
@@ -104,7 +108,8 @@ class _Describer:
         if kind is PatternRegistryEntry:
             if value in _OWN_ENTRIES:
                 return ["built in", _OWN_ENTRIES[value]]
-            if value.lower is None and value.backend not in BACKENDS:
+            # One that a function only reads builds nothing.
+            if value.lower is None and value.backend not in BACKENDS and not self._depth:
                 raise Uncacheable(f"the entry {value.name!r} is built by another back end")
         return self._object(value)
 

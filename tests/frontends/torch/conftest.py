@@ -31,7 +31,7 @@ def from_cache(request, monkeypatch):
     from byoc.frontends.torch.traced import unless_shared
 
     request.getfixturevalue("build_cache")
-    built, trace = functional.built, tracing.trace
+    built, trace, originals = functional.built, tracing.trace, []
 
     def read_back(stored, options):
         with monkeypatch.context() as patch:
@@ -40,6 +40,7 @@ def from_cache(request, monkeypatch):
 
     def built_and_read(module, weights, options, build):
         function, _, stored = built(module, weights, options, build)
+        originals.append(function)  # whose machines later graphs share
         function = read_back(stored, options) if stored else function
         return function, function.summary, stored
 

@@ -64,7 +64,7 @@ def graph_data(module: Any, node_data: Callable[[Any], Any]) -> list[Any]:
             target = _attribute(node, node_data)
         else:
             target = None if node.op == "placeholder" else data_of(node.target)
-        arguments = data_of((node.args, node.kwargs), numbers.__getitem__)
+        arguments = data_of((node.args, node.kwargs), numbers)
         rows.append([node.op, target, arguments, node_data(node)])
         numbers[node] = len(numbers)
     return rows

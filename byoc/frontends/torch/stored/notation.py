@@ -2,9 +2,6 @@
 
 import functools
 import importlib
-import types
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import sympy
@@ -24,6 +21,7 @@ _MODULES = {
 _SINGLE = {"...": ..., "getattr": getattr, "size": torch.Tensor.size}
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _SEQUENCES = {"list": list, "tuple": tuple, "Size": torch.Size}
+_FACTS = ("integer", "real", "positive", "nonnegative")
 _IN_SYMPY = "Add Mul Pow Mod Min Max Abs And Or Not Eq Ne Lt Le Gt Ge floor ceiling"
 _SIZE_OPERATORS = {name: getattr(sympy, name) for name in _IN_SYMPY.split()} | {
     f"torch.{name}": kind
@@ -45,7 +43,9 @@ def size_data(size: Any) -> Any:
     if size.is_Float and size == sympy.Float(float(size)):
         return ["Float", float(size).hex()]
     if type(size) is sympy.Symbol:
-        return ["Symbol", size.name, dict(sorted(size.assumptions0.items()))]
+        data = ["Symbol", size.name, *(fact for fact in _FACTS if size.assumptions0.get(fact))]
+        if size_from(data) == size:
+            return data
     if type(size) not in _NAME_OF_OPERATOR:
         raise Uncacheable(f"there is no notation for the size {size}")
     return [_NAME_OF_OPERATOR[type(size)], *map(size_data, size.args)]
@@ -59,20 +59,13 @@ def size_from(data: Any) -> Any:
             return sympy.Rational(above, below)
         case ["Float", digits]:
             return sympy.Float(float.fromhex(digits))
-        case ["Symbol", name, assumptions]:
-            return sympy.Symbol(name, **assumptions)
+        case ["Symbol", name, *facts]:
+            return sympy.Symbol(name, **dict.fromkeys(facts, True))
     return _SIZE_OPERATORS[data[0]](*map(size_from, data[1:]))
 
 
 def _function_named(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name, None) if module in _MODULES else None
-
-
-def _is_as_installed(function: Any) -> bool:
-    """A wrapper takes the name of what it replaces."""
-    if isinstance(function, types.FunctionType):
-        return Path(function.__code__.co_filename).is_relative_to(Path(torch.__file__).parent)
-    return isinstance(function, types.BuiltinFunctionType) or function is torch.Size
 
 
 def _callable_data(value: Any) -> Any:
@@ -85,17 +78,17 @@ def _callable_data(value: Any) -> Any:
     name = getattr(value, "__name__", type(value).__name__)
     # Many of those in `torch.linalg` and its like have the public name as their module.
     for module in (getattr(value, "__module__", ""), *sorted(_MODULES)):
-        if _is_as_installed(value) and _function_named(module, name) is value:
+        if callable(value) and _function_named(module, name) is value:
             return ["function", module, name]
     raise Uncacheable(f"the graph has {name}, which a key cannot hold")
 
 
-def data_of(value: Any, other: Callable[[Any], Any] = _callable_data) -> Any:
-    """`other` is asked for the data of a node."""
+def data_of(value: Any, numbers: Any = ()) -> Any:
+    """`numbers` has those of the nodes."""
     if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, fx.Node):
-        return ["node", other(value)]
+        return ["node", numbers[value]]
     if type(value) is float:
         return ["float", value.hex()]
     if type(value) is complex:
@@ -104,11 +97,11 @@ def data_of(value: Any, other: Callable[[Any], Any] = _callable_data) -> Any:
         kind = (
             "list" if isinstance(value, list) else "Size" if type(value) is torch.Size else "tuple"
         )
-        return [kind, *(data_of(item, other) for item in value)]
+        return [kind, *(data_of(item, numbers) for item in value)]
     if isinstance(value, dict):
-        return ["dict", *(data_of(item, other) for item in value.items())]
+        return ["dict", *(data_of(item, numbers) for item in value.items())]
     if isinstance(value, slice):
-        return ["slice", *(data_of(end, other) for end in (value.start, value.stop, value.step))]
+        return ["slice", *(data_of(end, numbers) for end in (value.start, value.stop, value.step))]
     if isinstance(value, _NAMED):
         return ["torch", str(value).removeprefix("torch.")]
     if isinstance(value, torch.device):

@@ -54,7 +54,7 @@ class _Writer:
         calls = []
         for node in function.__self__.graph.nodes:
             target = self._part(node.meta[PART]) if PART in node.meta else data_of(node.target)
-            arguments = data_of((node.args, node.kwargs), numbers.__getitem__)
+            arguments = data_of((node.args, node.kwargs), numbers)
             calls.append(["part" if PART in node.meta else node.op, target, arguments])
             numbers[node] = len(numbers)
         return calls

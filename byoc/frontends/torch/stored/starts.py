@@ -4,6 +4,8 @@ Only a graph of PyTorch's own operators qualifies: what any other does is not in
 """
 
 import functools
+import sys
+import types
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -33,9 +35,7 @@ def _node_data(node: Any) -> list[Any]:
     if isinstance(target, torch._ops.HigherOrderOperator):
         is_known = target.name() in _RUN_THEIR_GRAPHS
     elif node.op == "call_method":
-        method = getattr(torch.Tensor, target, None)
-        home = getattr(method, "__globals__", vars(torch))["__name__"]
-        is_known = method is not None and home in ("torch", "torch._tensor")
+        is_known = hasattr(torch.Tensor, target)
     else:
         is_known = not isinstance(target, _OPERATORS) or str(target).startswith(("aten.", "prims."))
     if not is_known:
@@ -56,6 +56,20 @@ def _input_data(node: Any, value: Any) -> Any:
         value.is_leaf,
         value.is_inference(),
     ]
+
+
+def _check_for_patches() -> None:
+    """PyTorch's functions call each other, so the graph need not name the one that was replaced."""
+    theirs = {"torch", "typing_extensions", *sys.stdlib_module_names}
+    for owner in (torch, torch.Tensor, torch.functional, torch.nn.functional, torch._C._nn):
+        for name, value in list(vars(owner).items()):
+            while isinstance(value, functools.partial | functools.partialmethod):
+                value = value.func
+            # A wrapper takes the name and the module of what it replaces, but not the globals.
+            if isinstance(value, types.FunctionType | types.MethodType):
+                home = getattr(value, "__globals__", {}).get("__name__", "torch")
+                if home.partition(".")[0] not in theirs:
+                    raise Uncacheable(f"{home} has replaced {owner.__name__}.{name}")
 
 
 def _share_memory(examples: Sequence[Any]) -> bool:
@@ -80,6 +94,7 @@ def trace(
     def subject() -> Any:
         if TracingContext.get().fakify_first_call:
             raise Uncacheable("it is a part of a larger graph")
+        _check_for_patches()
         inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
         return (
             [keys.graph_data(module, _node_data), [_input_data(*pair) for pair in inputs]],
