@@ -25,16 +25,19 @@ from ..compiler.backend import BACKENDS
 from ..patterns import BUILT_IN
 from ..patterns.entry import PatternRegistryEntry
 from ..patterns.graph.nodes import handle
+from ..patterns.registry import Backend, Registry
 from .store import Uncacheable
 
 _PURE_MODULES = re.compile(
-    r"math|_?operator|itertools|_functools|ml_dtypes|numpy\._core\.\w+|byoc\.(patterns|codegen)\..+"
-    r"|tvm\.(relax|ir|tirx)(\..+)?"
+    r"math|_?operator|itertools|_functools|ml_dtypes|numpy\._core\.\w+"
+    r"|byoc\.(patterns|codegen)\.(?!registry|plugins|toolchain|tuning).+"
+    r"|tvm\.(relax|ir|tirx)(\.(?!backend|frontend|testing).+)?"
 )
 _PURE_BUILTINS = """abs all any bool bytes callable dict divmod enumerate filter float frozenset
     getattr hasattr int isinstance issubclass iter len list map max min next pow range reversed
     round set slice sorted str sum tuple type zip"""
 _PURE = [*(getattr(builtins, name) for name in _PURE_BUILTINS.split()), np.dtype]
+_DISPATCHED_BY_NUMPY: Any = type(np.prod)
 _REACHES_ANYTHING = {"IMPORT_NAME", "LOAD_BUILD_CLASS", "LOAD_NAME", "STORE_GLOBAL"}
 _OWN_ENTRIES = {entry: number for number, entry in enumerate(BUILT_IN.entries)}
 
@@ -45,13 +48,15 @@ def _is_pure(module: Any) -> bool:
 
 def _is_known(value: Any) -> bool:
     """Whether it is a class or a native function that versions and its name account for."""
-    if isinstance(value, np.ufunc) or any(value is pure for pure in _PURE):
+    if any(value is pure for pure in _PURE):
         return True
+    if isinstance(value, np.ufunc):
+        return getattr(np, value.__name__, None) is value
     if isinstance(value, type):
         is_error = value.__module__ == "builtins" and issubclass(value, Exception)
         is_number = value.__module__ == "numpy" and issubclass(value, np.generic)
         return is_error or is_number or _is_pure(value.__module__)
-    if type(value) is type(np.prod):
+    if type(value) is _DISPATCHED_BY_NUMPY:
         return _is_pure(value.__wrapped__.__globals__["__name__"])
     return isinstance(value, types.BuiltinFunctionType) and _is_pure(value.__module__)
 
@@ -119,8 +124,12 @@ class _Describer:
             return [getattr(value, "__module__", ""), value.__name__]
         if isinstance(value, enum.Enum | np.number) and _is_known(kind):
             return [self(kind), repr(value)]
-        if dataclasses.is_dataclass(kind) and _is_known(kind):
-            return [self(kind), *(self(getattr(value, f.name)) for f in dataclasses.fields(kind))]
+        if dataclasses.is_dataclass(kind) and (_is_known(kind) or kind in (Registry, Backend)):
+            return [
+                kind.__module__,
+                kind.__name__,
+                *(self(getattr(value, f.name)) for f in dataclasses.fields(kind)),
+            ]
         name = getattr(value, "__name__", None) or f"a {kind.__name__}"
         raise Uncacheable(f"an entry or a veto reads {name}, which a key cannot hold")
 

@@ -41,7 +41,7 @@ class Slot:
     @property
     def lasting(self) -> str | None:
         """Equal for builds under equal conditions; None if those cannot be told."""
-        return self._context and self._context.lasting
+        return None if self._context is None else self._context.lasting
 
     def _key(self, context: Context) -> str:
         return digest(self._subject, context.lasting, context.records)

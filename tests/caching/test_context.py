@@ -128,11 +128,13 @@ def test_all_that_a_veto_reads_counts(text, one, other):
         "lambda r: __import__('time').time()",
         "lambda r: print(r)",
         "lambda r: settings.limit",
+        "lambda r: vectorised(1)",
     ],
 )
 def test_a_veto_that_reads_anything_else_is_not_cached(text):
+    settings, vectorised = type("Settings", (), {"limit": 1})(), np.frompyfunc(os.getenv, 1, 1)
     with pytest.raises(Uncacheable):
-        key_after(register_veto, function(text, settings=type("Settings", (), {"limit": 1})()))
+        key_after(register_veto, function(text, settings=settings, vectorised=vectorised))
 
 
 def test_entries_count_with_their_patterns_kernels_and_order():

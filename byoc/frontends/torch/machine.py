@@ -117,6 +117,9 @@ def _place(device: Any) -> Any:
 def _virtual_machine(executable: Any, device: Any) -> Any:
     from tvm.runtime.vm import VirtualMachine
 
+    if type(executable) is tvm_ffi.Module:
+        # It was loaded before TVM was imported, and gets TVM's class by passing through.
+        executable = tvm_ffi.Array([executable])[0]
     return VirtualMachine(executable, _place(device))
 
 

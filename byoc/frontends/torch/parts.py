@@ -1,6 +1,6 @@
 """What a wired graph calls beside operators: segments, and these. A node keeps its part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,15 +31,11 @@ class Held:
 
 
 class Replay(Replayed):
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        weights: Sequence[int],
-        written: Sequence[int],
-        device: Any,
-    ) -> None:
-        super().__init__(function, weights, written, device)
-        self.function, self.settings = function, (weights, written, device)
+    """It remembers what it was made of."""
+
+    def __init__(self, function: Callable[..., Any], *settings: Any) -> None:
+        super().__init__(function, *settings)
+        self.function, self.settings = function, settings
 
 
 def add_call(graph: fx.Graph, part: Any, *args: Any) -> Any:

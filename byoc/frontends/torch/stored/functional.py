@@ -8,7 +8,6 @@ import torch
 
 from ....caching.context import context_of
 from ....caching.slots import Slot
-from ....caching.store import Uncacheable
 from ..report import Summary
 from ..sizes import example
 from . import keys
@@ -21,10 +20,7 @@ if TYPE_CHECKING:
 
 def _node_data(node: Any) -> list[Any]:
     """A report has the names of nodes."""
-    is_operator = isinstance(node.target, torch._ops.OpOverload)
-    if is_operator and ("c10d" in node.target.namespace or "dtensor" in node.target.namespace):
-        raise Uncacheable("the name of a process group does not say which ranks it has")
-    is_custom = is_operator and node.target.namespace != "aten"
+    is_custom = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace != "aten"
     declared = [str(node.target._schema), sorted(map(str, node.target.tags))] if is_custom else []
     marks = {key: repr(mark) for key, mark in node.meta.items() if key.startswith("byoc")}
     bindings = str(node.meta.get("unbacked_bindings"))

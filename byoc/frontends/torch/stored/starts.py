@@ -6,6 +6,7 @@ Only a graph of PyTorch's own operators qualifies: what any other does is not in
 import functools
 import sys
 import types
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -72,9 +73,12 @@ def _check_for_patches() -> None:
                     raise Uncacheable(f"{home} has replaced {owner.__name__}.{name}")
 
 
-def _share_memory(examples: Sequence[Any]) -> bool:
-    storages = [value.untyped_storage()._cdata for value in examples if torch.is_tensor(value)]
-    return len(set(storages)) < len(storages)
+def _sharing_memory(examples: Sequence[Any]) -> list[int]:
+    storages = {
+        at: x.untyped_storage()._cdata for at, x in enumerate(examples) if torch.is_tensor(x)
+    }
+    counts = Counter(storages.values())
+    return [at for at, storage in storages.items() if counts[storage] > 1]
 
 
 def _default_devices() -> list[str]:
@@ -98,7 +102,7 @@ def trace(
         inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
         return (
             [keys.graph_data(module, _node_data), [_input_data(*pair) for pair in inputs]],
-            [None if weights is None else sorted(weights), _share_memory(examples)],
+            [None if weights is None else sorted(weights), _sharing_memory(examples)],
             sorted(TensorifyState.force_specializations),
             [guards.before(), keys.modes(), _default_devices()],
             # A device without a number is the current one.
@@ -140,8 +144,8 @@ def trace(
             )
         if stored["cards"] != cards():
             raise Uncacheable("it uses a GPU that none of its inputs is on")
-        if stored["changed"] and _share_memory(examples):
-            raise Uncacheable("it changes an input, and its inputs share memory")
+        if set(stored["changed"]).intersection(_sharing_memory(examples)):
+            raise Uncacheable("it changes an input whose memory another one shares")
         return {**stored, "guards": guards.added()}
 
     slot.write(data)

@@ -45,6 +45,10 @@ def main(seed, device):
         imported = [name for name in heavy if name in sys.modules]
         reports = [byoc.explain(way, inputs=x).to_json() for way in ways]
         torch.testing.assert_close(byoc.from_torch(model.norm, x)(x), model.norm(x))
+        try:
+            assert byoc.bench(ways[1], x).kernels
+        except byoc.ByocError as error:
+            assert device == "cpu" and "on a GPU" in str(error)
     return imported, reports
 
 if __name__ == "__main__":
