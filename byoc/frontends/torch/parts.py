@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from .replay import Replayed
+from . import replay
 from .sizes import as_function
 
 PART = "byoc_part"
@@ -30,7 +30,7 @@ class Held:
         return self.value
 
 
-class Replay(Replayed):
+class Replayed(replay.Replayed):
     """It remembers what it was made of."""
 
     def __init__(self, function: Callable[..., Any], *settings: Any) -> None:

@@ -14,7 +14,7 @@ from ...compiler.options import Options
 from .dependencies import Dependencies, parent
 from .importer import example, smoothed_nodes
 from .lowering import tensors_in
-from .parts import Formula, Held, Replay, add_call
+from .parts import Formula, Held, Replayed, add_call
 from .plan import Group, Plan
 from .replay import can_be_captured
 from .report import Noting, Summary, announce
@@ -152,7 +152,7 @@ class _Assembly:
         function = _Wiring(self._dependencies, inputs).function(steps, outputs)
         weights = [number for number, need in enumerate(inputs) if need in self._weights]
         written = [number for number, need in enumerate(inputs) if need in self._written]
-        return _Stage(nodes, inputs, outputs, Replay(function, weights, written, device))
+        return _Stage(nodes, inputs, outputs, Replayed(function, weights, written, device))
 
     def steps(self) -> list[Any]:
         steps = [self._segment(s) if isinstance(s, Group) else s for s in self._plan.steps]

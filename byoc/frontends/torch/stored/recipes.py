@@ -13,7 +13,7 @@ from ....caching.context import context_of
 from ....caching.store import Uncacheable
 from ..calls import BuiltSegment, Interface, Result
 from ..machine import Source, options_on, stored_machine
-from ..parts import PART, Formula, Held, Replay, add_call
+from ..parts import PART, Formula, Held, Replayed, add_call
 from ..report import FallbackRow, Noting, Summary, announce
 from .notation import data_of, size_data, size_from, tensor_data, tensor_from, value_from
 
@@ -41,7 +41,7 @@ class _Writer:
                 return self._segment(part)
             case Formula(value, symbols):
                 return ["formula", size_data(value), *map(size_data, symbols)]
-            case Replay():
+            case Replayed():
                 return ["replay", self._calls(part.function), data_of(part.settings)]
             case Held(Noting() as branch):
                 return ["branch", self.recipe(branch)]
@@ -113,7 +113,7 @@ class _Reader:
             case ["formula", value, *symbols]:
                 return Formula(size_from(value), list(map(size_from, symbols)))
             case ["replay", calls, settings]:
-                return Replay(self._function(calls, sources), *value_from(settings))
+                return Replayed(self._function(calls, sources), *value_from(settings))
             case ["branch", recipe]:
                 return Held(self.built(recipe))
         return Held(tensor_from(data[1]))

@@ -323,7 +323,7 @@ def test_a_replayed_run_keeps_its_settings(start, monkeypatch):
     seen = []
     monkeypatch.setattr(wiring, "_graph_device", lambda _: torch.device("cpu"))
     monkeypatch.setattr(
-        parts.Replay, "__call__", lambda self, *a: seen.append(self.settings) or self.function(*a)
+        parts.Replayed, "__call__", lambda self, *a: seen.append(self.settings) or self.function(*a)
     )
     model = torch.nn.Linear(8, 8)
     for wanted in (EVERYTHING, set()):
