@@ -14,6 +14,7 @@ from .match import Match, Rejection
 from .offers import first_that_fits, matched_region
 from .region import Region, TensorTable
 from .registry import (
+    current,
     get_pattern,
     get_patterns_with_prefix,
     register_backend,
@@ -50,4 +51,5 @@ __all__ = [
 for _family in families.BUILT_IN:
     for _entry in importlib.import_module(f".{_family}.entries", __name__).ENTRIES:
         register_backend(_entry.backend, ["cpu", "cuda"], [_entry])
+BUILT_IN = current()
 plugins.load_installed()

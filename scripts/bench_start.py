@@ -7,6 +7,7 @@ seconds, with those of compilers, or with --device cuda seconds of the wall cloc
 """
 
 import argparse
+import itertools
 import json
 import os
 import resource
@@ -115,7 +116,10 @@ def main() -> None:
     if args.start:
         print(json.dumps(start(*args.start, args)))
         return
-    rows = [row(way, name, args) for name in args.models for way in args.ways]
+    rows = []
+    for name, way in itertools.product(args.models, args.ways):
+        rows.append(row(way, name, args))
+        print(tabulate(rows[-1:], tablefmt="plain", floatfmt=".2f"), file=sys.stderr)
     headers = ["model", "way", "tracing", "off", "cold", "warm", "warm / cold"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
 

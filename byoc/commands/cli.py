@@ -193,7 +193,7 @@ def _parser() -> argparse.ArgumentParser:
     codegen.add_argument("-o", "--output", metavar="DIR", required=True)
     _add_build_options(codegen, "this GPU", tune=False)
 
-    build = add("build", "build a library that TVM's runtime loads", "model")
+    build = add("build", "build a library that TVM's runtime loads", "build")
     build.add_argument("-o", "--output", metavar="FILE.so", required=True)
     _add_build_options(build, "this GPU", tune=True)
 
@@ -211,7 +211,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_build_options(bench, "this GPU", tune=True)
 
     add("patterns", "list the registry's entries, the one that wins first", "setup", None)
-    cache = add("cache", "show the cache of compiled kernels, or clear it", "setup", None)
+    cache = add(
+        "cache", "show the cache of builds and compiled kernels, or clear it", "setup", None
+    )
     cache.add_argument("action", nargs="?", choices=("info", "clear"), default="info")
     add("doctor", "check that everything a build needs is here", "setup", None)
     return parser

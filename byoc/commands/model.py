@@ -64,13 +64,6 @@ def codegen(args: Namespace) -> None:
         _write(path, text)
 
 
-def build(args: Namespace) -> None:
-    output = Path(args.output)
-    if output.suffix != ".so":
-        raise ByocError(f"{output}: TVM loads a library only from a file whose name ends in .so")
-    mod = loaded(args, Files(args, args.output))
-    options = options_of(args, resolve_target(args.arch))
-    executable = pipeline.built(pipeline.partitioned(mod, options), options)
-    with output_file(output) as partial:
-        executable.export_library(str(partial))
-    print(output)
+def built(mod: Any, args: Namespace, arch: str | None) -> Any:
+    options = options_of(args, resolve_target(arch))
+    return pipeline.built(pipeline.partitioned(mod, options), options)

@@ -10,6 +10,7 @@ from tabulate import tabulate
 from ..codegen import gpu
 from ..codegen.errors import ByocError
 from ..runner import Runner
+from .build import model_build
 from .files import Files, output_file
 from .inputs import arrays_for
 from .library import is_library, open_library
@@ -21,6 +22,9 @@ def run(args: Namespace) -> None:
         if args.shape or args.dtype or args.check:
             raise ByocError(f"{path} is already built; --shape, --dtype and --check need a model")
         runner = Runner(open_library(path))
+    elif not args.check:
+        arch = args.arch or (None if gpu.local_gpu() else "cpu")
+        runner = Runner(model_build(args, files, arch).to_run())
     else:
         from ..compiler import pipeline
         from ..compiler.options import resolve_target

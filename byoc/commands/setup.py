@@ -9,6 +9,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from ..caching import store as builds
 from ..codegen import gpu
 from ..codegen.errors import ByocError
 from ..codegen.toolchain import cache as compiled_files
@@ -34,10 +35,15 @@ def patterns(_args: Namespace) -> None:
 
 def cache(args: Namespace) -> None:
     count, size = compiled_files.usage()
+    records, taken = builds.usage()
+    limit = f"at most {compiled_files.most_bytes() / 2**20:.0f} MiB"
     if args.action == "clear":
         compiled_files.clear()
+        builds.clear()
     verb = "removed " if args.action == "clear" else ""
-    print(f"{compiled_files.root()}: {verb}{count} compiled files, {size / 2**20:.1f} MiB")
+    print(f"{compiled_files.root()}:")
+    print(f"{verb}{count} compiled files, {size / 2**20:.1f} MiB of {limit}")
+    print(f"{verb}{records} records of builds, {taken / 2**20:.1f} MiB of {limit}")
 
 
 def _version(distribution: str, wanted: str) -> str:

@@ -1,11 +1,7 @@
-"""The shapes that a user gives for a model's inputs."""
+"""The shapes that a user gives for a model's inputs. A cached start reads this, and no TVM."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
-
-import tvm
-import tvm_ffi
-from tvm import ir, relax
 
 from ..codegen.errors import ByocError
 
@@ -41,14 +37,20 @@ def fixed_sizes(declared: Mapping[str, Sequence[Hashable]], given: Shapes) -> di
     return fixed
 
 
-def main_of(mod: tvm.IRModule) -> Any:
+def main_of(mod: Any) -> Any:
+    from tvm import relax
+
     if "main" not in mod or not isinstance(mod["main"], relax.Function):
         raise ByocError("a shape or dtype applies to the Relax function main, and there is none")
     return mod["main"]
 
 
-def with_shapes(mod: tvm.IRModule, given: Shapes) -> tvm.IRModule:
+def with_shapes(mod: Any, given: Shapes) -> Any:
     """`mod` with the symbolic sizes of `main` that `given` fixes replaced by numbers."""
+    import tvm
+    import tvm_ffi
+    from tvm import ir, relax
+
     main = main_of(mod)
     declared = {
         str(param.name): [
