@@ -9,10 +9,9 @@ from ..codegen.errors import ByocError
 from ..codegen.standalone import folder
 from ..compiler import pipeline, standalone
 from ..compiler.options import Options, resolve_target
-from ..frontends.files.loading import load_with_tensors, require_named_weights
+from ..frontends.files.loading import load_with_tensors
 from ..frontends.files.outputs import output_file
 from ..page import explain_html
-from ..weights.checkpoints import check_replaceable, write_safetensors
 from ..weights.stored import Stored
 from .files import Files
 from .ranks import for_rank
@@ -79,21 +78,6 @@ def codegen(args: Namespace) -> None:
         _write(path, text)
 
 
-def build(args: Namespace) -> None:
-    output = Path(args.output)
-    if output.suffix != ".so":
-        raise ByocError(f"{output}: TVM loads a library only from a file whose name ends in .so")
-    files, weights = Files(args, args.output, args.weights), args.weights
-    if weights is not None:
-        require_named_weights(Path(args.model))
-        check_replaceable(Path(weights))
-    mod, tensors = loaded_with_tensors(args, files)
-    options = options_of(args, resolve_target(args.arch))
-    executable = pipeline.built(pipeline.partitioned(mod, options), options)
-    with output_file(output) as partial:
-        executable.export_library(str(partial))
-        if weights is not None:
-            with output_file(Path(weights)) as partial_weights:
-                write_safetensors(partial_weights, tensors)
-            print(weights)
-    print(output)
+def built(mod: Any, args: Namespace, arch: str | None) -> Any:
+    options = options_of(args, resolve_target(arch))
+    return pipeline.built(pipeline.partitioned(mod, options), options)

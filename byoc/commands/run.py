@@ -13,6 +13,7 @@ from ..frontends.files.outputs import output_file
 from ..runner import Runner
 from ..weights.checkpoints import read_checkpoint
 from ..weights.loading import matched
+from .build import model_build
 from .files import Files
 from .inputs import arrays_for
 from .library import is_library, open_library
@@ -27,6 +28,9 @@ def run(args: Namespace) -> None:
         if args.shape or args.dtype or args.check:
             raise ByocError(f"{path} is already built; --shape, --dtype and --check need a model")
         runner = Runner(open_library(path))
+    elif not args.check:
+        arch = args.arch or (None if gpu.local_gpu() else "cpu")
+        runner = Runner(model_build(args, files, arch).to_run())
     else:
         from ..compiler import pipeline
         from ..compiler.options import resolve_target
