@@ -139,7 +139,9 @@ class ModelBuild:
                 *self._contents([self._model] * (suffix == ".py")),
             ]
         plugins = self._contents([file for file in map(Path, self._args.plugin) if file.is_file()])
-        given = {n: repr(v) for n, v in vars(self._args).items() if n not in _NOT_OF_THE_BUILD}
+        # An option that is not given counts like one that the command lacks.
+        options = {name: value for name, value in vars(self._args).items() if value is not None}
+        given = {n: repr(v) for n, v in options.items() if n not in _NOT_OF_THE_BUILD}
         card = gpu.local_gpu() if self._for_gpu else None
         return suffix, model, plugins, sorted(given.items()), self._arch, card and card.arch
 

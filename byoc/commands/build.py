@@ -26,7 +26,7 @@ def model_build(args: Namespace, files: Files, arch: str | None, mod: Any = None
     return ModelBuild(args, arch, load, make, files.reading)
 
 
-def build(args: Namespace) -> None:
+def build(args: Namespace, writes_weights: bool = True) -> None:
     output = Path(args.output)
     if output.suffix != ".so":
         raise ByocError(f"{output}: TVM loads a library only from a file whose name ends in .so")
@@ -42,7 +42,7 @@ def build(args: Namespace) -> None:
     executable = model_build(args, files, args.arch, mod).to_export()
     with output_file(output) as partial:
         executable.export_library(str(partial))
-        if weights is not None:
+        if weights is not None and writes_weights:
             with output_file(Path(weights)) as partial_weights:
                 write_safetensors(partial_weights, tensors)
             print(weights)

@@ -12,9 +12,9 @@ from ..compiler.options import Options, resolve_target
 from ..frontends.files.loading import load_with_tensors
 from ..frontends.files.outputs import output_file
 from ..page import explain_html
+from ..sharding.modules import shard
 from ..weights.stored import Stored
 from .files import Files
-from .ranks import for_rank
 
 
 def options_of(args: Namespace, target: str | None) -> Options:
@@ -32,7 +32,9 @@ def gpu_options(args: Namespace) -> Options:
 
 
 def loaded_with_tensors(args: Namespace, files: Files) -> tuple[Any, dict[str, Stored]]:
-    dtypes = dict(args.dtype)
+    dtypes, rank, ranks = dict(args.dtype), vars(args).get("rank"), vars(args).get("ranks")
+    if ranks is None and rank is not None:
+        raise ByocError("--rank needs --ranks")
     with files.reading():
         mod, tensors = load_with_tensors(
             *(Path(args.model), args.shape, dtypes.pop(None, None), dtypes),
@@ -40,7 +42,7 @@ def loaded_with_tensors(args: Namespace, files: Files) -> tuple[Any, dict[str, S
             share_caches=args.share_caches,
             weights_outside=vars(args).get("weights") is not None,
         )
-    return for_rank(mod, args), tensors
+    return mod if ranks is None else shard(mod, args.rank, ranks), tensors
 
 
 def loaded(args: Namespace, files: Files) -> Any:

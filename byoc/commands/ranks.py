@@ -11,17 +11,6 @@ from ..codegen import gpu
 from ..codegen.errors import ByocError
 
 
-def for_rank(mod: Any, args: Namespace) -> Any:
-    """The module that the command is about."""
-    if vars(args).get("ranks") is None:
-        if vars(args).get("rank") is not None:
-            raise ByocError("--rank needs --ranks")
-        return mod
-    from ..sharding.modules import shard
-
-    return shard(mod, args.rank, args.ranks)
-
-
 def _command(args: Namespace, **changes: Any) -> Any:
     module = importlib.import_module(f".{args.module}", __package__)
     return getattr(module, args.command)(Namespace(**vars(args) | changes))
@@ -49,8 +38,12 @@ def codegen(args: Namespace) -> None:
 
 
 def build(args: Namespace) -> None:
-    for rank in _chosen(args):
-        _command(args, rank=rank, output=_library(args.output, rank, args.ranks))
+    """With --weights, the ranks share one file, from which each cuts its pieces."""
+    from .build import build
+
+    for rank in (ranks := _chosen(args)):
+        own = vars(args) | {"rank": rank, "output": _library(args.output, rank, args.ranks)}
+        build(Namespace(**own), writes_weights=rank == ranks[-1])
 
 
 def _own_card(local_rank: int) -> AbstractContextManager[None]:

@@ -13,9 +13,8 @@ from typing import Any, TypeAlias
 from tvm import IRModule
 
 from .. import rewrites
-from ..codegen import families, gpu
+from ..codegen import gpu
 from ..codegen.errors import ByocError
-from ..codegen.source import Library
 from ..codegen.spec import Spec
 from ..codegen.toolchain import compilers
 from ..codegen.tuning.records import Records
@@ -120,11 +119,6 @@ def compile(
     arch = resolve_target(target)
     options = Options(arch, patterns, allow_tf32, records, tune, tune_seconds, allocator)
     return built(partitioned(mod, options), options)
-
-
-def generate_source(mod: Model, options: Options) -> Library:
-    """The source of the regions that `compile` would build."""
-    return families.generate(partitioned(mod, options).specs(), options.settings())
 
 
 def partition(

@@ -138,7 +138,8 @@ def with_signature(mod: Any, target: str) -> Any:
         if isinstance(function, relax.Function) and "Codegen" not in function.attrs
     }
     parameters = {name: list(map(vars, parameters_of(f))) for name, f in functions.items()}
-    content = {"version": 2 if "," in target else 1, "target": target, "functions": parameters}
+    version = FORMAT_VERSION if "," in target else 1
+    content: dict[str, Any] = {"version": version, "target": target, "functions": parameters}
     if tables := {name: asdict(table) for name, f in functions.items() if (table := Table.of(f))}:
         content |= {"version": FORMAT_VERSION, "tables": tables}
     text = json.dumps(content)

@@ -20,8 +20,10 @@ def test_explain_is_about_one_rank(run):
 
 def test_codegen_writes_a_folder_for_each_rank(run, tmp_path):
     assert run("codegen", MODEL, "--ranks", 2, "--arch", "sm_90a", "-o", tmp_path)[0] == 0
-    sources = [(tmp_path / f"rank{rank}-of-2" / "regions.cc").read_text() for rank in range(2)]
-    assert all("fused_nccl_matmul_all_reduce" in source for source in sources)
+    for rank in range(2):
+        folder = tmp_path / f"rank{rank}-of-2"
+        assert "float16[344, 256]" in (folder / "mlp_kernels.h").read_text()  # half of the gate
+        assert "all_reduce" in (folder / "model.txt").read_text()
 
 
 def test_one_ranks_library_does_not_run_alone(run, tmp_path):

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from byoc.commands.cli import main
+from tests.support import outside
 
 ROOT = Path(__file__).resolve().parents[2]
 MODEL, COMMAND = ROOT / "examples" / "mlp.py", ROOT / "tests" / "runtime" / "ranks" / "command.py"
@@ -56,3 +58,18 @@ def test_byoc_run(launch, request, tmp_path, launcher, is_built, arch):
     assert outcome.output.count("output0") == 1
     got, wanted = (np.load(tmp_path / f"{name}.npz")["output0"] for name in ("ranks", "whole"))
     np.testing.assert_allclose(got, wanted, atol=0.02 * wanted.max())
+
+
+def test_ranks_cut_their_pieces_from_one_file_of_weights(launch, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    options = "--ranks 2 --arch cpu -o m.so --weights w.safetensors"
+    assert main(["build", str(outside.saved(tmp_path)), *options.split()]) == 0
+    assert capsys.readouterr().out.count("w.safetensors") == 1
+    np.save("x.npy", outside.X)
+    save_file(outside.tensors(1), "other.safetensors")
+    arguments = "--weights", tmp_path / "other.safetensors", "--input", f"x={tmp_path / 'x.npy'}"
+    outcome = launch(
+        COMMAND, 2, "run", tmp_path / "m.so", "--ranks", "2", *arguments, "-o", tmp_path / "y.npz"
+    )
+    assert set(outcome.statuses) == {0}, outcome.output
+    outside.assert_result(np.load("y.npz")["output0"], outside.tensors(1))

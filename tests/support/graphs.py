@@ -4,6 +4,7 @@ import tvm
 from tvm import relax
 
 import byoc
+from byoc.codegen import families
 from byoc.codegen.pointwise.spec import PointwiseSpec
 from byoc.compiler import backend, linking, pipeline
 from byoc.compiler.options import Options
@@ -49,7 +50,8 @@ def only_spec(mod):
 
 
 def source_of(mod, arch, **options):
-    return pipeline.generate_source(mod, Options(arch, **options))
+    options = Options(arch, **options)
+    return families.generate(pipeline.partitioned(mod, options).specs(), options.settings())
 
 
 def beside_regions(mod):

@@ -11,16 +11,8 @@ from tests.support import simulator
 
 TILE_M, TILE_N, COLUMN_TILES = 8, 16, 3
 SOURCE = f"""
-int __popc(unsigned bits) {{ return __builtin_popcount(bits); }}
 int __shfl_up_sync(unsigned all, int value, int by) {{
   return __shfl_sync(all, value, max(int(threadIdx.x) - by, 0));
-}}
-unsigned __reduce_add_sync(unsigned all, unsigned value) {{
-  for (int by = 1; by < 32; by *= 2) value += __shfl_xor_sync(all, value, by);
-  return value;
-}}
-unsigned __ballot_sync(unsigned all, bool holds) {{
-  return __reduce_add_sync(all, unsigned{{holds}} << threadIdx.x);
 }}
 #include "byoc/experts/scheduler.cuh"
 

@@ -12,7 +12,7 @@ import transformers
 from harness import FOLDER, LAUNCH, MEMORIES, record
 from torch.distributed.device_mesh import init_device_mesh
 
-from byoc.frontends.torch import report
+from byoc.frontends.torch import explaining, report
 from examples.models.tensor_parallel import parallelize
 
 DEVICE = "cuda" if MEMORIES[sys.argv[1]]().on_device else "cpu"
@@ -42,7 +42,7 @@ def collectives_of_a_step(whole, sharded, **options):
     summaries = report.summaries_of_call(lambda: tokens.extend(generated(sharded)))
     assert tokens == generated(whole) and len(set(tokens[0][-TOKENS:])) > 2
     assert len(summaries) == 2, "one graph for the prompt, and one for every step"
-    step = report.report_of(summaries[1:])
+    step = explaining.report_of(summaries[1:])
     assert step.in_pytorch == [] and len(summaries[1].modules) == 1, step
     return Counter(row.pattern for row in step.regions if row.pattern.startswith("nccl."))
 

@@ -127,7 +127,7 @@ def _routes(site: Site, dim: int) -> bool:
     x = site.call.args[0]
     if site.name == "topk":
         # Narrower types often have ties, among which PyTorch's kernels choose otherwise.
-        most = {2: _MOST_EXPERTS, 3: _MOST_IN_A_GROUP}.get(x.ndim)
+        most = {2: _MOST_EXPERTS, 3: _MOST_IN_A_GROUP}.get(x.ndim, 0)
         is_scores = most and site.dtype == "float32" and dim % x.ndim == x.ndim - 1
         return bool(is_scores) and isinstance(x.shape[-1], int) and x.shape[-1] <= most
     if site.name != "sort" or x.ndim != 1 or x.dtype.is_floating_point:

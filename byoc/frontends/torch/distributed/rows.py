@@ -55,7 +55,8 @@ def _row_operands(node: Any) -> list[Any]:
         return []
     shape, target, sources = example(node).shape, node.target, node.all_input_nodes
     if target in _PRODUCTS:
-        rows, weight, *others = [*node.args[_PRODUCTS[target] :], *node.args[: _PRODUCTS[target]]]
+        at = _PRODUCTS[target]
+        rows, weight, *others = node.args[at:] + node.args[:at]
         biases = [term for term in (*others, *node.kwargs.values()) if isinstance(term, fx.Node)]
         is_plain = example(weight).ndim == 2 and rows is not weight
         found = [rows] if is_plain and all(map(_is_shared_by_rows, biases)) else []
@@ -81,7 +82,7 @@ def _regrouped(cat: Any, split_axis: int, cat_axis: int) -> Any:
     """The split of a 3-D tensor into equal parts, if `cat` joins just those, in order."""
     if cat.target is not aten.cat.default or not _is_rows(cat) or example(cat).ndim != 3:
         return None
-    parts, axis = [*cat.args, 0][:2]
+    parts, axis = cat.args[0], [*cat.args, 0][1]
     if cat.kwargs or axis % 3 != cat_axis or any(p.target is not operator.getitem for p in parts):
         return None
     split = parts[0].args[0]
