@@ -50,6 +50,10 @@ def _packed(module: Any, _is_system: bool, prefix: str, folder: str) -> str:
     return str(source)
 
 
+def export(executable: Any, path: str) -> None:
+    executable.export_library(path, fpack_imports=_packed)
+
+
 @contextmanager
 def linked(executable: Any) -> Iterator[Callable[[], Path]]:
     """Makes it ready to run, as a virtual machine would. The function gives it as a library.
@@ -68,10 +72,10 @@ def linked(executable: Any) -> Iterator[Callable[[], Path]]:
 
         def library() -> Path:
             if not kept.exists():
-                executable.export_library(str(kept), fpack_imports=_packed)
+                export(executable, str(kept))
             return kept
 
-        executable.jit(fcompile=link)
+        executable.jit(fcompile=link, fpack_imports=_packed)
         yield library
 
 

@@ -84,7 +84,7 @@ class _Storing:
         self._executable, self._store_file = executable, store_file
 
     def export_library(self, path: str) -> None:
-        self._executable.export_library(path)
+        libraries.export(self._executable, path)
         self._store_file(Path(path))
 
 

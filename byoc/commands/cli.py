@@ -256,7 +256,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _import_tvm_alone() -> None:
-    """TVM imports PyTorch if it can. That takes seconds and 200 MB, and a library needs none."""
+    """TVM imports PyTorch if it can. That takes seconds and 200 MB, and a build runs without."""
     if "torch" not in sys.modules:
         sys.modules["torch"] = None  # type: ignore[assignment]
         try:
@@ -277,7 +277,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
                 for plugin in plugins:
                     load_plugin(plugin)
-            elif argv is None and args.command == "run" and args.model.endswith(".so"):
+            elif argv is None and args.command == "run" and not args.model.lower().endswith(".py"):
                 _import_tvm_alone()
             name = args.module if vars(args).get("ranks") is None else "ranks"
             module = importlib.import_module(f".{name}", __package__)

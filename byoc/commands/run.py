@@ -19,6 +19,18 @@ from .inputs import arrays_for
 from .library import is_library, open_library
 
 
+def _arch_here(arch: str | None) -> str | None:
+    """Ahead of the build, which without a GPU could not even be loaded."""
+    if gpu.local_gpu():
+        return arch
+    if arch not in (None, "cpu"):
+        from ..compiler.options import resolve_target
+
+        if resolve_target(arch) != "cpu":
+            raise ByocError(f"--arch {arch} runs on a GPU, and this machine has no GPU")
+    return "cpu"
+
+
 def run(args: Namespace) -> None:
     files, path = Files(args, args.output), Path(args.model)
     if args.weights is not None:
@@ -29,17 +41,14 @@ def run(args: Namespace) -> None:
             raise ByocError(f"{path} is already built; --shape, --dtype and --check need a model")
         runner = Runner(open_library(path))
     elif not args.check:
-        arch = args.arch or (None if gpu.local_gpu() else "cpu")
-        runner = Runner(model_build(args, files, arch).to_run())
+        runner = Runner(model_build(args, files, _arch_here(args.arch)).to_run())
     else:
         from ..compiler import pipeline
         from ..compiler.options import resolve_target
         from .model import loaded, options_of
 
+        options = options_of(args, resolve_target(_arch_here(args.arch)))
         mod = loaded(args, files)
-        options = options_of(
-            args, resolve_target(args.arch or (None if gpu.local_gpu() else "cpu"))
-        )
         parts = pipeline.partitioned(mod, options)
         runner = Runner(executable := pipeline.built(parts, options))
     if args.weights is not None:

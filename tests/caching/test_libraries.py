@@ -15,12 +15,18 @@ from tests.support.cases import CASES
 @pytest.mark.parametrize("target", ["cpu", "sm_80"])
 def test_a_build_is_linked_once_and_loads_again(target, build_cache, monkeypatch):
     executable, links, link = byoc.compile(CASES["2d"].module(), target), [], cc.create_shared
-    monkeypatch.setattr(cc, "create_shared", lambda *a, **k: links.append(link(*a, **k)))
+
+    def noted(output, files, **options):
+        links.append(files)
+        link(output, files, **options)
+
+    monkeypatch.setattr(cc, "create_shared", noted)
     with libraries.linked(executable) as library:
         tvm.relax.VirtualMachine(executable, tvm.cpu())
         stored = libraries.stored(library(), [])
     vm = tvm.relax.VirtualMachine(libraries.loaded(stored), tvm.cpu())
     assert (read_signature(vm).target, len(links)) == (target, 1)
+    assert links[0][-1].endswith("imports.s"), "as C source, each MB of constants takes a second"
 
 
 def test_constants_survive_any_name_of_a_folder(build_cache, tmp_path, monkeypatch):

@@ -165,6 +165,7 @@ def test_the_quick_start(tmp_path):
         (["run", EXAMPLE, "--arch", "cpu"], "add --size tokens=N"),
         (["run", EXAMPLE, "--arch", "cpu", "--input", "y=y.npy"], "there is no parameter y"),
         (["run", EXAMPLE, "--arch", "cpu", "--function", "f"], "there is no function f"),
+        pytest.param(["run", EXAMPLE, "--arch", "sm_80"], "sm_80 runs on a GPU", marks=no_gpu),
         pytest.param(["build", EXAMPLE, "-o", "m.so"], "no GPU, so name a target", marks=no_gpu),
         (
             ["run", EXAMPLE, "--arch", "cpu", "--size", "n=1"],
