@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers
 import tvm
+from safetensors.torch import save_file
 
 import byoc
 from byoc.frontends.torch.files import import_program
 from byoc.runner import flattened
+from examples.models import benchmarks
 from examples.models.stepping import exported
 from tests.support.onnx_nodes import onnxruntime_results, parsed
 from tests.support.sharding import Sharded, assert_close
@@ -56,6 +58,23 @@ def test_a_decoder_generates_as_in_pytorch(family, count):
         has_experts = "cutlass.matmul_grouped" in regions
         assert has_experts == (family in ("mixtral", "qwen3_moe"))
         assert regions.count("nccl.matmul_all_reduce") == 2 - has_experts
+
+
+@pytest.mark.sweep(name=["t5", "unet"], count=[3])
+@torch.no_grad()
+def test_the_shards_of_any_architecture_take_other_weights(name, count, tmp_path):
+    model, inputs = benchmarks.seeded(name, tiny=True)
+    inputs = tuple(x.float() if x.is_floating_point() else x for x in inputs)
+    torch.export.save(torch.export.export(model.float(), inputs), tmp_path / "m.pt2")
+    ranks = Sharded(byoc.load(tmp_path / "m.pt2", weights_outside=True), count)
+    for weight in model.parameters():
+        weight.mul_(1 + 0.2 * torch.randn_like(weight))
+    state = {key: value.contiguous().clone() for key, value in model.state_dict().items()}
+    save_file(state, tmp_path / "w.safetensors")
+    for runner in ranks.runners:
+        runner.load_weights(tmp_path / "w.safetensors")
+    wanted = [result.numpy() for result in torch.utils._pytree.tree_leaves(model(*inputs))]
+    assert_close(ranks(*(x.contiguous().numpy() for x in inputs)), wanted)
 
 
 @pytest.mark.parametrize("share_caches", [False, True])
