@@ -51,6 +51,14 @@ class Product(NamedTuple):
         return rank - 1 if self.side or len(shape_of(self.operand)) == 1 else rank - 2
 
     @property
+    def batches(self) -> set[int]:
+        """The axes of a matmul's result along which the weight has another matrix."""
+        sizes, rank = shape_of(self.weight), len(shape_of(self.node))
+        if len(shape_of(self.operand)) == 1:
+            return set()
+        return {rank - len(sizes) + axis for axis, size in enumerate(sizes[:-2]) if size.factor > 1}
+
+    @property
     def bytes(self) -> int:
         return sum(map(bytes_of, self.stored))
 

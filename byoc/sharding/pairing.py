@@ -27,13 +27,21 @@ _SMALL = "it is too small to be worth a collective"
 
 
 class _Group(NamedTuple):
-    """Products that share one cut. `rows` are summed, and `columns` are not."""
+    """Products that share one cut. `rows` are summed, and `columns` are not.
+
+    Those that are `passed` lie between the two, and have a matrix for each head.
+    """
 
     rows: list[Product]
     columns: list[Product]
     cone: Cone
     cut: Cut
     is_pair: bool
+    passed: Sequence[Product] = ()
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [product.node for product in (*self.rows, *self.columns, *self.passed)]
 
     @property
     def bytes(self) -> int:
@@ -60,7 +68,8 @@ class _Planner:
         self, rows: Sequence[Product], columns: Sequence[Product], between: Iterable[Node] | None
     ) -> Cone:
         """Without nodes `between` them, the columns are cut as the rows are."""
-        products = [*rows, *columns]
+        known = self._body.products
+        products = [*rows, *columns, *(known[node] for node in between or () if node in known)]
 
         def start(kept: np.ndarray) -> list[Read]:
             reads = [read for row in rows for read in term(row.node, kept).reads]
@@ -78,7 +87,9 @@ class _Planner:
             self._cuts[key] = cone.best_cut(self.plan.count, in_runs)
         return self._cuts[key]
 
-    def _served(self, rows: Sequence[Product]) -> tuple[set[Node], list[Product]]:
+    def _served(
+        self, rows: Sequence[Product], passed: Sequence[Product]
+    ) -> tuple[set[Node], list[Product]]:
         """The bindings that serve only these matmuls and the results, up to the products before."""
         body, found, products = self._body, {row.node for row in rows}, []
         between: set[Node] = set()
@@ -89,7 +100,7 @@ class _Planner:
             is_own = all(user in found or user in body.tail for user in body.users(node))
             if node.index < 0 or not is_own or node in self._taken:
                 continue
-            if node in body.products:
+            if node in body.products and body.products[node] not in passed:
                 products += [body.products[node]] * (node.op == "matmul")
             elif rules.has_rule(node) and (node in body.states or not rules.is_state(node)):
                 found.add(node)
@@ -99,11 +110,14 @@ class _Planner:
                     heapq.heappush(pending, (-source.index, id(source), source))
         return between, products
 
-    def _pair(self, rows: list[Product]) -> _Group | None:
-        between, reached = self._served(rows)
+    def _pair(self, rows: list[Product], passed: Sequence[Product] = ()) -> _Group | None:
+        between, reached = self._served(rows, passed)
         if not reached:
             return None
         probe = self._cone(rows, reached, between).demands(np.arange(1))
+        by_heads = [p for p in reached if not p.batches.isdisjoint(probe.wanted.get(p.node, WHOLE))]
+        if by_heads and (longer := self._pair(rows, [*passed, *by_heads])):
+            return longer
         columns = [p for p in reached if p.columns in probe.wanted.get(p.node, WHOLE)]
         mixing = [n for n, step in probe.steps.items() if probe.wanted[n] and not step.held]
         for product in (p for p in reached if p not in columns and mixing):
@@ -115,7 +129,7 @@ class _Planner:
             why = f"what {_names(rows)} sums over does not go into {self.plan.count} ranks"
             self._blocked |= {product.node: why for product in (*rows, *columns)}
             return None
-        return _Group(rows, columns, cone, cut, True)
+        return _Group(rows, columns, cone, cut, True, passed)
 
     def pairs(self) -> list[_Group]:
         """Those that narrow most are tried first, since their sums are the smallest."""
@@ -134,7 +148,7 @@ class _Planner:
             is_free = self._taken.isdisjoint(row.node for row in rows)
             if is_free and (group := self._pair(rows)):
                 groups.append(group)
-                self._taken.update(product.node for product in (*rows, *group.columns))
+                self._taken.update(group.nodes)
         return sorted(groups, key=lambda group: group.rows[0].node.index)
 
     def loners(self) -> list[_Group]:
@@ -168,7 +182,7 @@ class _Planner:
             if (spare := spare - size * number) >= 0:
                 small.add(size)
         for group in (group for group in groups if group.bytes in small):
-            self.plan.verdicts |= {p.node: _SMALL for p in (*group.rows, *group.columns)}
+            self.plan.verdicts |= dict.fromkeys(group.nodes, _SMALL)
         return [group for group in groups if group.bytes not in small]
 
     def add_lone(self, group: _Group) -> None:
@@ -200,6 +214,8 @@ class _Planner:
             self._add_rows(group, cut)
             for column in group.columns:
                 self.plan.verdicts[column.node] = f"by columns, ahead of {_names(group.rows)}"
+            for product in group.passed:
+                self.plan.verdicts[product.node] = f"by heads, ahead of {_names(group.rows)}"
             self._hand_back(group, cut)
 
     def _hand_back(self, group: _Group, cut: Cut) -> None:

@@ -65,6 +65,18 @@ def heads_in_the_batch(layers, x):
     return layers.linear(op.reshape(op.permute_dims(y, [0, 2, 1, 3]), [batch, length, 32]), WIDTH)
 
 
+def a_matrix_for_each_head(layers, x):
+    """On the queries and on the result, as where a latent attention has absorbed two matmuls."""
+
+    def by_head(part):
+        product = op.matmul(op.permute_dims(part, [0, 2, 1, 3]), layers.weight(4, HEAD, HEAD))
+        return let(op.permute_dims(product, [0, 2, 1, 3]))
+
+    q, k, v = layers.heads(x, 4, 4, 4)
+    y = by_head(op.nn.attention(by_head(q), k, v))
+    return layers.linear(let(op.reshape(y, [*list(x.ty.shape)[:2], 4 * HEAD])), WIDTH)
+
+
 def low_rank(layers, x):
     def adapted(x, width):
         return let(layers.linear(x, width) + layers.linear(layers.linear(x, 1), width))
@@ -100,6 +112,7 @@ FORMS = {
     "nine heads on three": (lambda layers, x: layers.attention(x, 9, 3), 4, [SUM], 1.34),
     "packed heads": (packed_heads, 2, [SUM], 1),
     "heads in the batch": (heads_in_the_batch, 2, [SUM], 1),
+    "a matrix for each head": (a_matrix_for_each_head, 2, [SUM], 1),
     "side by side": (lambda layers, x: layers.attention(x) + layers.gated(x), 2, [SUM], 1),
     "low rank": (low_rank, 2, [SUM, SUM], 1.01),
     "weights first": (weights_first, 2, [SUM], 1),
