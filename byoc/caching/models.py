@@ -45,10 +45,10 @@ def _data_files(model: Path) -> list[Path]:
             return []
     import onnx
 
-    from ..frontends.onnx.external import _data_file
+    from ..frontends.onnx.external import data_file
 
     graph = onnx.load(model, "protobuf", load_external_data=False)
-    return [_data_file(model, location) for location in sorted(set(_locations(graph)))]
+    return [data_file(model, location) for location in sorted(set(_locations(graph)))]
 
 
 def _state(file: Path) -> Any:

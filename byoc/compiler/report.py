@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tabulate import tabulate
-
 from ..codegen.errors import Cause
 from ..patterns.graph.nodes import Node, handle
 from ..patterns.match import Rejection
@@ -17,6 +15,7 @@ from ..remainder.refusals import refusal
 from ..sharding.report import Sharding
 from . import leftovers
 from .selection import Body, is_general
+from .tables import table
 
 FORMAT_VERSION = 1
 
@@ -79,15 +78,6 @@ def _rejection_rows(
         yield RejectionRow(function, "", node.name, node.op, loss.reason, (), loss.cause)
 
 
-def one_line(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def _table(headers: list[str], rows: list[list[str]]) -> str:
-    cells = [[one_line(cell) for cell in row] for row in rows]
-    return tabulate(cells, headers, disable_numparse=True)
-
-
 @dataclass
 class Report:
     """`str()` gives tables, and `to_json()` the same as data."""
@@ -132,17 +122,17 @@ class Report:
                 [r.function, ", ".join(r.outputs), r.pattern, r.problem, "; ".join(r.notes)][:width]
                 for r in self.regions
             ]
-            parts.append(_table(headers[:width], rows))
+            parts.append(table(headers[:width], rows))
         if left := [row for row in self.left_behind if not row.refused_for]:
             rows = [[r.function, r.binding, r.operator, r.pattern, r.reason] for r in left]
-            parts.append(_table(["function", "left to TVM", "operator", "entry", "reason"], rows))
+            parts.append(table(["function", "left to TVM", "operator", "entry", "reason"], rows))
         if refused := [row for row in self.left_behind if row.refused_for]:
             rows = [
                 [r.function, r.binding, r.operator, ", ".join(r.refused_for), r.reason]
                 for r in refused
             ]
-            parts.append(_table(["function", "refused", "operator", "for", "reason"], rows))
+            parts.append(table(["function", "refused", "operator", "for", "reason"], rows))
         if self.left_out:
             rows = [[row.pattern, row.reason] for row in self.left_out]
-            parts.append(_table(["entry left out", "reason"], rows))
+            parts.append(table(["entry left out", "reason"], rows))
         return "\n\n".join([*parts, str(self.sharding)] if self.sharding else parts)

@@ -11,8 +11,9 @@ from ..codegen import gpu
 from ..codegen.spec import Spec
 from ..compiler import pipeline
 from ..compiler.options import Options, resolve_target
-from ..compiler.report import Report, one_line
+from ..compiler.report import Report
 from ..compiler.signature import PREPARED_SUFFIX, TRANSFORM_SUFFIX
+from ..compiler.tables import one_line
 from ..patterns.entry import EntryLike
 from ..rewrites.bodies import ALREADY_FUSED
 from ..timing.timings import Timings

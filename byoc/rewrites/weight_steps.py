@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..patterns.graph.nodes import Node
+from ..patterns.graph.walks import upstream
 
 
 @dataclass
@@ -34,11 +35,7 @@ def parts_of(weights: Sequence[Node], work: Sequence[Node], results: Sequence[No
         parts.setdefault(leader(node) if node in leaders else None, Part()).results.append(node)
     order = {node: at for at, node in enumerate([*weights, *work])}
     for part in parts.values():
-        needed, pending = set[Node](), list(part.results)
-        while pending:
-            if (node := pending.pop()) in order and node not in needed:
-                needed.add(node)
-                pending += node.leaves()
+        needed = upstream(part.results, lambda node: order.keys() & node.leaves())
         for node in sorted(needed, key=order.__getitem__):
             (part.weights if order[node] < len(weights) else part.work).append(node)
     return list(parts.values())

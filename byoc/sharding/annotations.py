@@ -6,8 +6,9 @@ from tvm.relax.distributed import PlacementSpec
 from ..codegen.collective.reductions import REDUCIBLE
 from ..codegen.errors import ByocError
 from ..patterns.graph.nodes import Node
+from ..patterns.graph.walks import upstream
 from . import rules
-from .bodies import Body, can_look_up, upstream
+from .bodies import Body, can_look_up
 from .cuts import even
 from .plans import Cut, Pieces, Plan, can_gather, follows
 from .selections import extent, shape_of

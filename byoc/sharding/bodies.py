@@ -1,12 +1,13 @@
 """What is known of one body before any plan: its weights, its products and what it gives back."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..codegen.collective.reductions import REDUCIBLE
 from ..patterns.graph.nodes import Graph, Node
 from ..patterns.graph.views import VIEWS
+from ..patterns.graph.walks import upstream
 from . import rules
 from .selections import WHOLE, Selection, bytes_of, hull, shape_of
 from .steps import Step, tensors_of
@@ -65,15 +66,6 @@ class Product(NamedTuple):
 
 def _is_static(node: Node) -> bool:
     return node.shape is not None and not any(size.symbols for size in node.shape)
-
-
-def upstream(roots: Iterable[Node], sources: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found, pending = set[Node](), list(roots)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += sources(node)
-    return found
 
 
 def _opened(node: Node) -> Node:

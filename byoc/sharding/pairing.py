@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..patterns.graph.nodes import Node
+from ..patterns.graph.walks import upstream
 from . import rules
-from .bodies import Body, Demands, Product, upstream
+from .bodies import Body, Demands, Product
 from .cuts import Cone
 from .plans import Cut, Pieces, Plan, can_gather, term
 from .selections import WHOLE, bytes_of, extent, selecting

@@ -4,9 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tabulate import tabulate
-
 from ..codegen.errors import ByocError
+from ..compiler.tables import table
 
 ATTRIBUTE = "byoc.sharding"
 FORMAT_VERSION = 1
@@ -38,11 +37,6 @@ class CollectiveRow:
     bytes: int | str
     sent: float
     reason: str
-
-
-def _table(headers: list[str], rows: list[list[Any]]) -> str:
-    cells = [[repr(c)[1:-1] if not str(c).isprintable() else c for c in row] for row in rows]
-    return tabulate(cells, headers, disable_numparse=True)
 
 
 def _type(row: WeightRow | CollectiveRow) -> str:
@@ -83,12 +77,12 @@ class Sharding:
             if chosen := [row for row in self.weights if (row.held < row.bytes) == is_split]:
                 rows = [[r.function, r.user, _type(r), r.bytes, r.held, r.reason] for r in chosen]
                 headers = ["function", title, "type", "bytes", "held", "how" if is_split else "why"]
-                parts.append(_table(headers, rows))
+                parts.append(table(headers, rows))
         if self.collectives:
             rows = [
                 [r.function, r.binding, r.kind, _type(r), r.bytes, f"{r.sent:.2f}", r.reason]
                 for r in self.collectives
             ]
             headers = ["function", "result", "collective", "type", "bytes", "a rank sends", "why"]
-            parts.append(_table(headers, rows))
+            parts.append(table(headers, rows))
         return "\n\n".join(parts)

@@ -10,8 +10,9 @@ import numpy as np
 
 from ..patterns.graph.nodes import Node
 from ..patterns.graph.views import RESHAPES
+from ..patterns.graph.walks import upstream
 from . import rules
-from .bodies import Body, upstream
+from .bodies import Body
 from .plans import Pieces, Plan, follows
 from .selections import bytes_of, shape_of
 from .steps import tensors_of

@@ -5,9 +5,10 @@ from collections.abc import Container
 from ..codegen.expr.sizes import product
 from ..patterns.graph.nodes import Node
 from ..patterns.graph.views import RESHAPES
+from ..patterns.graph.walks import upstream
 from ..patterns.pointwise.writes import ANY_ORDER
 from . import rules
-from .bodies import Body, upstream
+from .bodies import Body
 from .plans import Plan
 
 _TYPICAL_SIZE = 1024

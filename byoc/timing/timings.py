@@ -7,7 +7,7 @@ from tabulate import tabulate
 
 from ..codegen.floor import Floor
 from ..codegen.spec import Spec
-from ..compiler.report import one_line
+from ..compiler.tables import one_line
 
 _LONGEST_NAME, _LONGEST_PROBLEM = 44, 72
 

@@ -14,6 +14,7 @@ from ...codegen.pointwise.spec import Program
 from ...codegen.spec import Tensor
 from ..graph.nodes import Node
 from ..graph.views import chain_within
+from ..graph.walks import upstream
 from ..pointwise import moves, resizes
 from ..pointwise.growth import is_computable
 from ..pointwise.lowering import REDUCING, RULES, merged
@@ -24,15 +25,6 @@ from .lowering import lower_gemm, side_of
 _MOST_NODES, _LONGEST_LIST = 96, 16
 _FLOATS, _CODES = ("float16", "bfloat16", "float32"), ("int32", *CODES)
 _BARRED = REDUCING.keys() | resizes.RULES.keys()
-
-
-def _reached(roots: Iterable[Node], inside: Container[Node]) -> set[Node]:
-    found, pending = set[Node](), list(roots)
-    while pending:
-        if (node := pending.pop()) in inside and node not in found:
-            found.add(node)
-            pending += node.leaves()
-    return found
 
 
 def _bits(node: Node) -> int:
@@ -132,7 +124,8 @@ def as_if_dense(
     region: Region, table: TensorTable, weights: list[Node], lower: Callable[..., GemmSpec]
 ) -> tuple[GemmSpec, dict[int, Node]]:
     """The region as if its weights were given; and those, by their numbers behind all others."""
-    kept = _reached(region.outputs, set(region.nodes).difference(weights))
+    inside = set(region.nodes).difference(weights)
+    kept = upstream(inside.intersection(region.outputs), lambda n: inside.intersection(n.leaves()))
     read = {arg for node in kept for arg in node.leaves()}
     whole = replace(region, held=())
     for node in (*whole.inputs(), *region.outputs):

@@ -49,13 +49,18 @@ CASES = {
 }
 
 
+def input_and_result(signature, body, magnitude):
+    x = (np.random.default_rng(0).standard_normal((2, 4, 4, 4)) * magnitude).astype("float16")
+    ((wanted,),) = onnxruntime_results(parsed(signature, body), [[x.astype("float32")]])
+    return x, wanted
+
+
 @both_targets
 @pytest.mark.parametrize("name", CASES)
 def test_nothing_overflows_or_vanishes(tmp_path, name, target):
     body, magnitude = CASES[name]
     signature = f"(float[batch, 4, 4, 4] x) => (y) <{CONSTANTS}>"
-    x = (np.random.default_rng(0).standard_normal((2, 4, 4, 4)) * magnitude).astype("float16")
-    ((wanted,),) = onnxruntime_results(parsed(signature, body), [[x.astype("float32")]])
+    x, wanted = input_and_result(signature, body, magnitude)
     mod = byoc.load(saved(tmp_path, signature, body), dtype="float16")
     (got,) = Runner(byoc.compile(mod, target))(x)
     assert got.dtype == "float16" and np.isfinite(wanted).all()
@@ -78,8 +83,7 @@ OUTSIDE = {
 def test_nor_with_weights_that_come_from_a_file(tmp_path, name, target):
     body, magnitude = OUTSIDE[name]
     signature = f"(float[2, 4, 4, 4] x) => (y) <{CONSTANTS}, float[4] up = {{200, 9, 9, 9}}>"
-    x = (np.random.default_rng(0).standard_normal((2, 4, 4, 4)) * magnitude).astype("float16")
-    ((wanted,),) = onnxruntime_results(parsed(signature, body), [[x.astype("float32")]])
+    x, wanted = input_and_result(signature, body, magnitude)
     file = saved(tmp_path, signature, body)
     runner = Runner(byoc.compile(byoc.load(file, dtype="float16", weights_outside=True), target))
     byoc.save_weights(file, tmp_path / "w.safetensors")

@@ -20,7 +20,7 @@ def _tensors(graph: Any) -> Iterator[Any]:
                 yield from _tensors(attribute.g)
 
 
-def _data_file(model: Path, location: str) -> Path:
+def data_file(model: Path, location: str) -> Path:
     """Data lies under the model's folder or, if the model is a link, beside the file behind it.
 
     In Hugging Face's cache, a model and its data are both links into one folder.
@@ -40,7 +40,7 @@ def external_span(tensor: Any, model: Path) -> tuple[Path, int, int]:
     """The file, offset and length of a tensor's data."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     try:
-        file = _data_file(model, entries.get("location", ""))
+        file = data_file(model, entries.get("location", ""))
         # The commands know their inputs by what is opened.
         with file.open("rb") as stream:
             size = stream.seek(0, os.SEEK_END)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from tabulate import tabulate
 
 from ...codegen.errors import ByocError
 from ...compiler.pipeline import explained
-from ...compiler.report import Report, one_line
+from ...compiler.report import Report
+from ...compiler.tables import table
 from .model import CompiledModel
 from .report import FallbackRow, Summary, summaries_of_call
 
@@ -23,9 +23,9 @@ class ModelReport(Report):
 
     def __str__(self) -> str:
         text = f"{super().__str__()}\n\noperators left to PyTorch: {len(self.in_pytorch)}"
-        rows = [list(map(one_line, vars(row).values())) for row in self.in_pytorch]
-        table = tabulate(rows, ["left to PyTorch", "operator", "reason"], disable_numparse=True)
-        return f"{text}\n\n{table}" if rows else text
+        rows = [vars(row).values() for row in self.in_pytorch]
+        listed = table(["left to PyTorch", "operator", "reason"], rows)
+        return f"{text}\n\n{listed}" if rows else text
 
 
 def report_of(summaries: Iterable[Summary]) -> ModelReport:

@@ -1,12 +1,10 @@
 """What a wired graph calls beside operators: segments, and these. A node keeps its part."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
-from . import replay
 from .sizes import as_function
 
 PART = "byoc_part"
@@ -28,14 +26,6 @@ class Held:
 
     def __call__(self) -> Any:
         return self.value
-
-
-class Replayed(replay.Replayed):
-    """It remembers what it was made of."""
-
-    def __init__(self, function: Callable[..., Any], *settings: Any) -> None:
-        super().__init__(function, *settings)
-        self.function, self.settings = function, settings
 
 
 def add_call(graph: fx.Graph, part: Any, *args: Any) -> Any:

@@ -144,7 +144,8 @@ class Replayed:
         device: Any,
         communicates: bool = False,
     ) -> None:
-        self._function, self._device, self._communicates = function, device, communicates
+        self.function, self.settings = function, (weights, written, device, communicates)
+        self._device, self._communicates = device, communicates
         self._weights, self._written = sorted({*weights, *written}), written
         self._by_shape: OrderedDict[Any, _Graphs] = OrderedDict()
         self._others: list[int] | None = None
@@ -157,18 +158,18 @@ class Replayed:
             self._others = sorted(set(range(len(args))).difference(self._weights))
         with self._lock, torch.cuda.device(self._device), torch.no_grad():
             if torch.cuda.is_current_stream_capturing() or is_watched():
-                return self._function(*args)
+                return self.function(*args)
             others = [args[at] for at in (*self._others, *self._written)]
             stream = torch.cuda.current_stream().cuda_stream
             key = (stream, *(arg.shape if torch.is_tensor(arg) else arg for arg in others))
             if (graphs := self._by_shape.get(key)) is None:
                 # This also loads the kernels, which a capture must not.
                 with allocations({}) as log:
-                    results = self._function(*args)
+                    results = self.function(*args)
                 inputs = {at: args[at] for at in self._others if torch.is_tensor(args[at])}
                 graphs = _Graphs(inputs, results, log, self._device, self._communicates)
                 _remembered(self._by_shape, key, graphs, _MOST_SHAPES)
                 return results
             self._by_shape.move_to_end(key)
-            results = graphs.replay(self._function, args, self._weights)
-            return self._function(*args) if results is None else results
+            results = graphs.replay(self.function, args, self._weights)
+            return self.function(*args) if results is None else results

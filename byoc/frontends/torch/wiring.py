@@ -15,9 +15,9 @@ from .dependencies import Dependencies, parent
 from .distributed.marks import communicates
 from .importer import example, smoothed_nodes
 from .lowering import tensors_in
-from .parts import Formula, Held, Replayed, add_call
+from .parts import Formula, Held, add_call
 from .plan import Group, Plan
-from .replay import can_be_captured
+from .replay import Replayed, can_be_captured
 from .report import Noting, Summary, announce
 from .segment import Segment, Untaken
 from .sizes import expression, solved

@@ -13,7 +13,8 @@ from ....caching.context import context_of
 from ....caching.store import Uncacheable
 from ..calls import BuiltSegment, Interface, Result
 from ..machine import Source, options_on, stored_machine
-from ..parts import PART, Formula, Held, Replayed, add_call
+from ..parts import PART, Formula, Held, add_call
+from ..replay import Replayed
 from ..report import FallbackRow, Noting, Summary, announce
 from .notation import data_of, size_data, size_from, tensor_data, tensor_from, value_from
 

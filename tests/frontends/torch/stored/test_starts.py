@@ -318,12 +318,14 @@ def test_frozen_weights_are_this_models_own(device, start):
 
 
 def test_a_replayed_run_keeps_its_settings(start, monkeypatch):
-    from byoc.frontends.torch import parts, wiring
+    from byoc.frontends.torch import replay, wiring
 
     seen = []
     monkeypatch.setattr(wiring, "_graph_device", lambda _: torch.device("cpu"))
     monkeypatch.setattr(
-        parts.Replayed, "__call__", lambda self, *a: seen.append(self.settings) or self.function(*a)
+        replay.Replayed,
+        "__call__",
+        lambda self, *a: seen.append(self.settings) or self.function(*a),
     )
     model = torch.nn.Linear(8, 8)
     for wanted in (EVERYTHING, set()):
