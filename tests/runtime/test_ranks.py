@@ -73,7 +73,10 @@ def test_a_rank_that_is_killed_is_named_over_gloo(launch, torchrun_environment, 
 def test_a_rank_that_is_killed_is_named_over_mpi(launch):
     if not Path(sys.executable).with_name("mpiexec").exists():
         pytest.skip("only MPICH's launcher can be told to leave the other ranks running")
-    python = ("-disable-auto-cleanup", sys.executable)
+    # The launcher kills every rank if it reaps a child that a signal ended, whatever its options.
+    # A shell turns the signal into a status, and must outlive the launcher's notice of the death.
+    shell = ("sh", "-c", 'trap : USR1; "$@"; exit $?', "sh")
+    python = ("-disable-auto-cleanup", *shell, sys.executable)
     outcome = launch("killed.py", 3, "within_a_call", "3", python=python)
     # The first rank to exit ends the job.
     assert set(re.findall(r"ends: .*?\. (Rank .*?) is dead", outcome.output)) == {"Rank 2"}
