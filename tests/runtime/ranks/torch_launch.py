@@ -35,7 +35,8 @@ def check_from_a_group():
 
 
 def check_an_absent_rank():
-    channel = Channel.from_torch(timeout=0.3)
+    dist.barrier()  # The time-out also covers the opening.
+    channel = Channel.from_torch(timeout=2)
     if channel.rank == 0:
         with pytest.raises(CollectiveTimeoutError, match="Rank 1 is dead, absent"):
             channel.barrier()
