@@ -26,6 +26,7 @@ from ..failures import first_line
 from .dependencies import is_arithmetic, parent
 from .distributed.arguments import as_arguments
 from .distributed.routing import route_collectives
+from .divisors import check_divisors
 from .importer import example
 from .plan import FOR_BACKWARD
 from .report import Summary
@@ -92,6 +93,7 @@ class _Compiler:
     def forward(self, module: Any, _examples: Any) -> Any:
         self.is_compiling = True
         restore_originals(module)
+        check_divisors(module)
         route_collectives(module, self._options)
         metadata, self.changed = TracingContext.get().fw_metadata, _changed_inputs()
         stored = metadata.static_input_indices if self._weights is None else self._weights

@@ -311,3 +311,35 @@ def test_a_check_in_the_graph_stays():
     assert_same(fast(torch.ones(3)), torch.zeros(3))
     with pytest.raises(RuntimeError, match="not positive"):
         fast(-torch.ones(3))
+
+
+DIVISIONS = {
+    "floor": lambda a, b: a // b,
+    "trunc": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+    "remainder": lambda a, b: 7 % b + a,
+    "fmod": lambda a, b: a.fmod(b),
+    "in place": lambda a, b: (a + 1).floor_divide_(b),
+    "in a branch": lambda a, b: torch.cond(a.sum() > 0, lambda: a % b, lambda: a + b),
+}
+
+
+@pytest.mark.parametrize("name", DIVISIONS)
+def test_an_integer_divided_by_zero_is_an_error(name):
+    function, a = DIVISIONS[name], torch.arange(-3, 9).view(4, 3)
+    fast, b = compiled(function, fallback=name == "in a branch"), torch.tensor([2, -3, 5])
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(a, torch.tensor([2, 0, 5]))
+    assert_same(fast(a, b), function(a, b))
+
+
+def test_a_zero_that_divides_nothing_is_no_error():
+    fast = compiled(lambda a, b: (a[:0] // b, a / b))
+    a, b = torch.arange(1, 7).view(2, 3), torch.tensor([2, 0, 5])
+    assert_same(fast(a, b), (a[:0] // b, a / b))
+
+
+def test_an_open_size_that_turns_out_a_zero_divisor_is_an_error():
+    fast = compiled(lambda a: a % (len(a) - 3), dynamic=True)
+    assert_same(fast(torch.arange(5)), torch.arange(5) % 2)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(torch.arange(3))
