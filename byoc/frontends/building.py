@@ -123,8 +123,22 @@ class Emitter:
     def from_the_end(self, indices: Any, size: Any) -> Any:
         """The indices with `size` added to those below zero."""
         indices = self.typed(indices, "int64")
+        if (known := data_of(indices)) is not None and (known >= 0).all():
+            return indices
         negative = op.less(indices, self.typed(0, "int64"))
         return self.emit(op.where(negative, indices + self.typed(size, "int64"), indices))
+
+    def exp_less_one(self, x: Any) -> Any:
+        """Keeps its precision near zero, where `exp(x) - 1` cancels."""
+        half, one = (self.typed(number, dtype_of(x)) for number in (0.5, 1))
+        return op.tanh(x * half) * (op.exp(x) + one)
+
+    def log_one_plus(self, x: Any) -> Any:
+        """Keeps its precision near zero, by giving back what `1 + x` rounds away."""
+        one = self.typed(1, dtype_of(x))
+        rounded = self.emit(one + x)
+        plain = self.emit(op.log(rounded))
+        return op.where(op.abs(x) < one, x - (rounded - one - plain), plain)
 
     def require(self, condition: Any) -> None:
         """Has the virtual machine check a condition on sizes; its error quotes the condition."""

@@ -121,6 +121,24 @@ def test_16_bits_stay_16_bits_and_numbers_keep_their_digits(dtype, device):
     assert_like_pytorch(function, inputs, device, tolerance=2 * torch.finfo(dtype).eps)
 
 
+def near_zero(x):
+    curves = torch.expm1, torch.log1p, F.elu, F.celu, F.selu, F.softplus, F.mish, F.logsigmoid
+    return {curve.__name__: curve(x) for curve in curves}
+
+
+@both_devices
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_curves_keep_their_digits_near_zero_and_are_regions(dtype, device):
+    sizes = torch.cat([torch.logspace(-30, 1.9, 2000), torch.tensor([0, 1, 1e30, math.inf])])
+    x = torch.cat([sizes, -sizes, torch.tensor([math.nan])]).to(dtype)
+    built = byoc.from_torch(Function(near_zero), (x.to(device),), fallback=False)
+    got = {name: value.cpu() for name, value in built(x.to(device)).items()}
+    wanted = {name: value.to(dtype) for name, value in near_zero(x.double()).items()}
+    limits = torch.finfo(dtype)
+    torch.testing.assert_close(got, wanted, rtol=6 * limits.eps, atol=limits.tiny, equal_nan=True)
+    assert bool(byoc.explain(built).left_behind) == (dtype == torch.float64)
+
+
 @both_devices
 def test_layers_keep_their_arguments(device):
     def function(x):

@@ -13,7 +13,7 @@ from ....codegen.errors import Unsupported
 from ...building import data_of, dtype_of, is_one, shape_of
 from ..site import Site
 from ..table import Flag, Numbers, Value, converts
-from ..values import FP8, constant, dtype_named, is_float, type_of, wide_dtype
+from ..values import FP8, constant, dtype_named, is_float, type_of
 
 _SAME_NAMES = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Round
     Sigmoid Sin Sinh Sqrt Tan Tanh"""
@@ -209,21 +209,14 @@ def _activation(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return register
 
 
-def _exp_less_one(site: Site, x: Any) -> Any:
-    """Keeps its precision near zero, where `exp(x) - 1` cancels."""
-    one = site.like(1, x)
-    return op.tanh(x * site.like(0.5, x)) * (op.exp(x) + one)
+@_activation("Expm1")
+def _expm1(site: Site, x: Any) -> Any:
+    return site.exp_less_one(x)
 
 
-def log_one_plus(site: Site, x: Any) -> Any:
-    """Keeps its precision near zero, by three terms of the series."""
-    small = op.abs(x) < site.like(1e-2 if wide_dtype(x) == "float32" else 1e-5, x)
-    one, half, third = (site.like(number, x) for number in (1, 1 / 2, 1 / 3))
-    return op.where(small, x * (one - x * (half - x * third)), op.log(one + x))
-
-
-_activation("Expm1")(_exp_less_one)
-_activation("Log1p")(log_one_plus)
+@_activation("Log1p")
+def _log1p(site: Site, x: Any) -> Any:
+    return site.log_one_plus(x)
 
 
 @_activation("LeakyRelu")
@@ -233,7 +226,7 @@ def _leaky_relu(_site: Site, x: Any, *, alpha: float = 0.01) -> Any:
 
 @_activation("Elu")
 def _elu(site: Site, x: Any, *, alpha: float = 1.0) -> Any:
-    return op.where(x < site.like(0, x), site.like(alpha, x) * _exp_less_one(site, x), x)
+    return op.where(x < site.like(0, x), site.like(alpha, x) * site.exp_less_one(x), x)
 
 
 @_activation("Selu")
@@ -253,7 +246,7 @@ def _hard_swish(site: Site, x: Any) -> Any:
 
 @_activation("Softplus")
 def _softplus(site: Site, x: Any) -> Any:
-    return op.nn.relu(x) + log_one_plus(site, site.emit(op.exp(op.negative(op.abs(x)))))
+    return op.nn.relu(x) + site.log_one_plus(site.emit(op.exp(op.negative(op.abs(x)))))
 
 
 @_activation("Mish")

@@ -12,7 +12,7 @@ from tvm.relax import op
 
 from ....codegen.errors import Unsupported
 from ....patterns.pointwise.writes import ANY_ORDER
-from ...building import dtype_of, provable, shape_of, take
+from ...building import data_of, dtype_of, provable, shape_of, take
 from .site import Call, Site, converts
 
 _SERIAL = "TVM scatters one element at a time"
@@ -21,6 +21,9 @@ _REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
 def _checked(site: Site, indices: Any, size: Any) -> Any:
     """The same indices, or an error if one lies outside the size or below zero."""
+    known = data_of(indices) if dtype_of(indices) == "int64" and isinstance(size, int) else None
+    if known is not None and ((known >= 0) & (known < size)).all():
+        return indices
     return site.emit(take(site.emit(op.arange(0, size, 1, "int64")), indices, 0))
 
 

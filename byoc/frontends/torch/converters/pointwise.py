@@ -254,24 +254,14 @@ def _reciprocal(site: Site, x: Any) -> Any:
     return _pointwise(site, op.divide, (1, x), site.dtype)
 
 
-def _near_zero(site: Site, x: Any, far: Build, series: Sequence[float]) -> Any:
-    """`far`, which cancels near zero; there, its series from the second term on."""
-    x = site.typed(x, "float64")
-    total = site.typed(series[-1], "float64")
-    for factor in (*series[-2::-1], 1):
-        total = site.typed(factor, "float64") + x * total
-    small = op.less(op.abs(x), site.typed(1e-3, "float64"))
-    return site.cast(site.emit(op.where(small, x * total, far(x, site.typed(1, "float64")))))
-
-
 @converts("expm1 prims.expm1")
 def _expm1(site: Site, x: Any) -> Any:
-    return _near_zero(site, x, lambda x, one: op.exp(x) - one, (1 / 2, 1 / 6, 1 / 24))
+    return _pointwise(site, site.exp_less_one, [x], site.wide_dtype)
 
 
 @converts("log1p prims.log1p")
 def _log1p(site: Site, x: Any) -> Any:
-    return _near_zero(site, x, lambda x, one: op.log(x + one), (-1 / 2, 1 / 3, -1 / 4))
+    return _pointwise(site, site.log_one_plus, [x], site.wide_dtype)
 
 
 @converts("where.self prims.where")
