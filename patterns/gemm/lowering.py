@@ -24,6 +24,7 @@ from ...codegen.spec import with_readable_symbols
 from ..graph.elementwise import lower_epilogue
 from ..graph.nodes import Node
 from ..graph.views import chain_within, layout_of
+from ..graph.walks import upstream
 from ..region import Region, TensorTable, in_order, known_dtype, known_shape
 from .halves import halves_of
 
@@ -152,13 +153,8 @@ def _check_types(matmul: Node, left: Node, right: Node) -> None:
 
 
 def _cone(output: Node, dependent: Container[Node]) -> list[Node]:
-    found, pending = set(), [output]
-    while pending:
-        node = pending.pop()
-        if node in dependent and node not in found:
-            found.add(node)
-            pending += node.args
-    return in_order(found)
+    reached = upstream([output], lambda node: node.args if node in dependent else [])
+    return in_order(node for node in reached if node in dependent)
 
 
 def _lower_output(
