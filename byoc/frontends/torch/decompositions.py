@@ -12,6 +12,8 @@ import torch
 from torch._decomp import decomposition_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .unrolled import UNROLLED
+
 aten = torch.ops.aten
 _PADDING_MASK = 1
 # Their decompositions do not give eager's whole numbers. Between numbers, they are constants.
@@ -102,6 +104,7 @@ def _int4_product(x: Any, words: Any, group: int, factors: Any) -> Any:
 
 
 _OURS: dict[Any, Callable[..., Any]] = {
+    **UNROLLED,
     aten.col2im.default: _fold,
     aten._weight_int4pack_mm.default: _int4_product,
     aten._weight_int8pack_mm.default: _int8_product,

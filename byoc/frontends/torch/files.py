@@ -161,7 +161,7 @@ def _traced(
     values = values_of_symbols({expression(size): example_size(size) for size in sizes}) | fixed
     examples = Examples(program, values, fixed)
     for tensor in program.tensors.values():
-        examples.add_input(tensor, torch.empty(1, dtype=tensor.dtype).expand([1] * tensor.ndim))
+        examples.add_input(tensor, torch.empty([1] * tensor.ndim, dtype=tensor.dtype))
     for weight in weights.values():
         examples.add_weight(torch.empty(weight.shape, dtype=weight.dtype))
     try:

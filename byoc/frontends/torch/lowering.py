@@ -21,6 +21,7 @@ from .converters.site import Call, Site, constant, dtype_name
 from .decompositions import decomposition_of
 from .distributed.marks import is_on_a_channel
 from .sizes import SYMBOLIC, Sizes, settled
+from .unrolled import UNROLLED
 from .whole import RECURRENT, RESIZES
 
 _LARGEST_FOLDED = 1 << 22  # elements
@@ -226,8 +227,8 @@ class Lowering(Emitter):
         # One may call itself on a simpler case, as `roll` does for several axes.
         if self._decomposing.count(call.operator) >= _MOST_RECURSIONS:
             raise Unsupported("there is no converter for it")
-        if call.operator in RECURRENT and self.beside_pytorch:
-            raise Unsupported("PyTorch runs a recurrent layer without unrolling it")
+        if self.beside_pytorch and (call.operator in RECURRENT or call.operator in UNROLLED):
+            raise Unsupported("PyTorch runs its loop without unrolling it")
         self._decomposing.append(call.operator)
         mode = detect_fake_mode(tensors_in(call.result))
         try:

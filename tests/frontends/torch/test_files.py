@@ -12,6 +12,7 @@ from tests.support.devices import both_targets
 from tests.support.pytorch import Function, assert_same, randn, torch
 
 F = torch.nn.functional
+SOLVE = torch.linalg.solve_triangular
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS = {0: torch.export.Dim.AUTO}
 
@@ -50,6 +51,49 @@ def test_what_pytorch_would_run_is_imported_too(tmp_path, target):
 
     model, inputs = Model(), (randn(5, 4), torch.tensor([3, 1]))
     assert_same(runner(saved(tmp_path, model, *inputs), target)(*inputs), model(*inputs))
+
+
+@both_targets
+def test_running_extremes_and_searches_of_an_open_length(tmp_path, target):
+    def function(x):
+        rows, values = x.sort().values, x[:, :3] + torch.tensor([-9, 0, 0.5])
+        return [
+            *x.cummax(1), *x.nan_to_num().int().cummin(0), torch.searchsorted(rows, values),
+            torch.searchsorted(rows[0], x.long().clamp(-9, 9)[1:], right=True, out_int32=True),
+        ]  # fmt: skip
+
+    def with_ties_and_a_nan(length):
+        x = (randn(3, length) * 2).round()
+        x[0, 2] = torch.nan
+        return x
+
+    length = ({1: torch.export.Dim("length", min=4, max=9)},)
+    run = runner(saved(tmp_path, function, with_ties_and_a_nan(6), open_axes=length), target)
+    for x in map(with_ties_and_a_nan, (4, 8, 9)):
+        assert_same(run(x), function(x), equal_nan=True, check_stride=False)
+
+
+@both_targets
+def test_an_input_may_be_a_scalar(tmp_path, target):
+    def function(x, step):
+        return [x * step, step + 1, torch.searchsorted(x.sort().values, 0.5)]
+
+    run = runner(saved(tmp_path, function, randn(6), torch.tensor(3)), target)
+    assert_same(run(randn(6), torch.tensor(7)), function(randn(6), torch.tensor(7)))
+
+
+@both_targets
+def test_triangular_systems(tmp_path, target):
+    def function(a, b):
+        return [
+            SOLVE(a, b, upper=False, unitriangular=True),
+            SOLVE(a, b, upper=True),
+            SOLVE(a, b.mT, upper=True, left=False),
+        ]
+
+    inputs = randn(2, 1, 5, 5) + 4 * torch.eye(5), randn(3, 5, 2)
+    got = runner(saved(tmp_path, function, *inputs), target)(*inputs)
+    assert_same(got, function(*inputs), check_stride=False)
 
 
 def test_branches_checks_and_sizes_that_depend_on_data(tmp_path):
@@ -91,7 +135,8 @@ def test_a_size_that_is_twice_a_symbol(tmp_path):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: x.lgamma() + x.digamma() + x.cummin(0)[0], "lgamma.*digamma.*cummin"),
+        (lambda x: x.lgamma() + x.digamma() + x.mode(0)[0], "lgamma.*digamma.*mode"),
+        (lambda x: SOLVE(x[0, 0].expand(257, 257), torch.ones(257, 1), upper=True), "at most 256"),
         (lambda x: F.dropout(x, 0.5), r"native_dropout.*eval\(\)"),
     ],
 )
