@@ -2,13 +2,15 @@
 
 Each operator of PyTorch's `OpInfo` table is called on a seeded choice of its samples, in several
 dtypes, all in one compiled function. Its results must be eager PyTorch's. It prints what is wrong
-or fails, and how much we compute ourselves.
+or fails, and how much we compute ourselves. With --files, each sample is a `.pt2` file instead,
+which may be refused by name.
 """
 
 import argparse
 import logging
 import random
 import sys
+import tempfile
 import threading
 import warnings
 from collections import Counter
@@ -17,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +29,7 @@ from tqdm import tqdm
 
 import byoc
 from byoc.frontends.failures import first_line
+from byoc.runner import Runner
 
 OPERATORS = {info.full_name: info for info in op_db}
 DTYPES = ("float32", "int64", "bool", "float16", "bfloat16", "float64", "uint8")
@@ -160,6 +164,63 @@ def _problems(samples: Sequence[Sample], backend: str, outcome: Outcome) -> dict
     return {sample: why for sample, why in found.items() if why}
 
 
+class _Alone(torch.nn.Module):
+    def __init__(self, sample: Sample) -> None:
+        super().__init__()
+        self._sample = sample
+
+    def forward(self, *tensors: Any) -> Any:
+        return pytree.tree_leaves(self._sample.call(tensors))
+
+
+def _as_array(tensor: Any) -> Any:
+    data = tensor.cpu().reshape(-1).clone().view(torch.uint8).numpy()
+    return data.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
+
+
+def _as_tensor(array: Any) -> Any:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _problem_of_a_file(sample: Sample, device: str, outcome: Outcome) -> str | None:
+    def tensors() -> tuple[Any, ...]:
+        return tuple(x.clone(memory_format=torch.contiguous_format) for x in sample.tensors())
+
+    model, is_open = _Alone(sample), not torch._dynamo.config.assume_static_by_default
+    with tempfile.TemporaryDirectory(prefix="byoc-") as folder:
+        try:
+            axes = tuple([torch.export.Dim.AUTO] * x.ndim for x in tensors())
+            program = torch.export.export(
+                model, tensors(), dynamic_shapes=(axes,) if is_open else None
+            )
+            torch.export.save(program, file := Path(folder, "sample.pt2"))
+        except Exception:
+            return None  # there is no such file
+        try:
+            mod = byoc.load(file)
+        except byoc.ByocError as refusal:
+            outcome.fallbacks[str(refusal).removeprefix(f"{file}: ")] += 1
+            return None
+    wanted = model(*tensors())
+    if not all(map(torch.is_tensor, wanted)):
+        return None
+    run = Runner(byoc.compile(mod, "cpu" if device == "cpu" else None))
+    outcome.our_calls += 1
+    got = [_as_tensor(array).to(device) for array in run(*map(_as_array, tensors()))]
+    return difference(sample, got, wanted)
+
+
+def _check_files(samples: Sequence[Sample], device: str, outcome: Outcome) -> None:
+    for sample in samples:
+        try:
+            why = _problem_of_a_file(sample, device, outcome)
+        except Exception as error:
+            why = f"it fails: {first_line(error)}"
+        outcome.problems += [f"{sample.label}: {why}"] * bool(why)
+
+
 def _runs_eagerly(sample: Sample) -> bool:
     try:
         sample.call(sample.tensors())
@@ -168,11 +229,14 @@ def _runs_eagerly(sample: Sample) -> bool:
     return True
 
 
-def check(name: str, device: str, dtypes: Sequence[str], count: int) -> Outcome:
+def check(name: str, device: str, dtypes: Sequence[str], count: int, files: bool) -> Outcome:
     outcome = Outcome(name)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         samples = list(filter(_runs_eagerly, samples_of(name, device, dtypes, count)))
         outcome.samples = len(samples)
+        if files:
+            _check_files(samples, device, outcome)
+            return outcome
         for sample, why in _problems(samples, "byoc", outcome).items() if samples else ():
             is_pytorchs = bool(_problems([sample], "aot_eager", Outcome(name)))
             (outcome.pytorchs if is_pytorchs else outcome.problems).append(f"{sample.label}: {why}")
@@ -220,8 +284,11 @@ def main() -> int:
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--samples", type=int, default=2, help="of an operator in each dtype")
     parser.add_argument("--dynamic", action="store_true", help="leave every size open")
+    parser.add_argument("--files", action="store_true", help="build each sample from a .pt2 file")
     parser.add_argument("--part", default="1/1", help="K/N: every Nth operator, from the Kth on")
-    parser.add_argument("--fallbacks", action="store_true", help="list what runs in PyTorch")
+    parser.add_argument(
+        "--fallbacks", action="store_true", help="list what runs in PyTorch, or is refused"
+    )
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     if unknown := set(args.names) - OPERATORS.keys():
@@ -230,7 +297,8 @@ def main() -> int:
     names = (args.names or list(OPERATORS))[first - 1 :: step]
     outcomes = []
     with ThreadPoolExecutor(args.jobs) as pool:
-        found = pool.map(Worker(args.dynamic, args.device, args.dtypes, args.samples).check, names)
+        worker = Worker(args.dynamic, args.device, args.dtypes, args.samples, args.files)
+        found = pool.map(worker.check, names)
         for outcome in tqdm(found, total=len(names), disable=None):
             outcomes += [outcome] * bool(outcome.samples)
             lines = [
@@ -242,10 +310,11 @@ def main() -> int:
                 tqdm.write(line)
     ours, theirs = sum(o.our_calls for o in outcomes), sum(o.fallbacks.total() for o in outcomes)
     problems = sum(len(outcome.problems) for outcome in outcomes)
+    counted = "files" if args.files else "traced calls"
     print(
         f"{sum(o.samples for o in outcomes)} samples of {len(outcomes)} operators: {problems} "
         f"wrong or failed, and {sum(len(o.pytorchs) for o in outcomes)} that PyTorch's own "
-        f"aot_eager gets wrong too\nwe compute {ours} of {ours + theirs} traced calls "
+        f"aot_eager gets wrong too\nwe compute {ours} of {ours + theirs} {counted} "
         f"({ours / max(ours + theirs, 1):.0%}), and all that is traced of "
         f"{sum(bool(o.our_calls and not o.fallbacks) for o in outcomes)} operators"
     )
