@@ -39,6 +39,12 @@ _spent_ids: set[bytes] = set()
 # What compiled modules use. None is the name of the default channel.
 _named: dict[str | None, "Channel"] = {}
 _opening_default = threading.Lock()
+# The launchers whose ranks may be MPI's, and what helps where they are not.
+_MPI_ADVICE = {
+    "mpiexec": "use the launcher of the MPI library that mpi4py loads",
+    "srun": "give srun --mpi=pmi2 for MPICH or --mpi=pmix for Open MPI, or set MASTER_ADDR and "
+    "MASTER_PORT to the first rank's host and a free port",
+}
 
 
 class Channel(Collectives[Handle]):
@@ -323,14 +329,14 @@ def _join_launch(
 ) -> tuple[Transport | None, Mailbox | None]:
     """Reach the launcher's other ranks. Without MPI, an id makes that `optional`."""
     has_store = bool(os.environ.get("MASTER_ADDR"))
-    if launch.launcher in ("mpiexec", "srun"):
+    if launch.launcher in _MPI_ADVICE:
         try:
             world = load_mpi().COMM_WORLD
             if (world.Get_rank(), world.Get_size()) != (launch.rank, launch.count):
                 raise CollectiveError(
                     f"{launch.launcher} made this rank {launch.rank} of {launch.count}, but MPI "
-                    f"sees rank {world.Get_rank()} of {world.Get_size()}; use the launcher of the "
-                    "MPI library that mpi4py loads"
+                    f"sees rank {world.Get_rank()} of {world.Get_size()}; "
+                    + _MPI_ADVICE[launch.launcher]
                 )
         except CollectiveError:
             if not (optional or has_store):

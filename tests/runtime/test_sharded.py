@@ -60,6 +60,16 @@ def test_byoc_run(launch, request, tmp_path, launcher, is_built, arch):
     np.testing.assert_allclose(got, wanted, atol=0.02 * wanted.max())
 
 
+def test_srun_without_mpi_or_a_store_is_told_of_both(launch):
+    def plain_srun(rank, count):
+        return {"SLURM_PROCID": str(rank), "SLURM_STEP_NUM_TASKS": str(count)}
+
+    arguments = "run", MODEL, "--ranks", "2", "--arch", "cpu", "--size", "tokens=5"
+    outcome = launch(COMMAND, 2, *arguments, environment=plain_srun)
+    assert outcome.statuses == [1, 1], outcome.output
+    assert outcome.output.count("--mpi=pmi2") == outcome.output.count("MASTER_ADDR") == 2
+
+
 def test_ranks_cut_their_pieces_from_one_file_of_weights(launch, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     options = "--ranks 2 --arch cpu -o m.so --weights w.safetensors"
