@@ -115,6 +115,8 @@ def test_16_bits_stay_16_bits_and_numbers_keep_their_digits(dtype, device):
             "functions": x.erf() + x.tanh() + x.cos() + F.gelu(x) + x.abs().pow(0.3),
             "pooled": F.max_pool2d(image, 3, 2, 1) + F.avg_pool2d(image, 2),
             "global": F.adaptive_avg_pool2d(image, 1),
+            "groups": F.group_norm(image, 2, x[0, :8], x[1, :8]),
+            "plain groups": F.group_norm(image, 4),
         }
 
     inputs = (randn(4, 16, dtype=dtype), randn(2, 8, 6, 6, dtype=dtype))

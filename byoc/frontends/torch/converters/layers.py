@@ -160,7 +160,8 @@ def _group_norm(
     batch, channels, pixels = map(site.sizes, (batch, channels, pixels))
     has_statistics = 1 in site.call.used or 2 in site.call.used
     if x.ty.ndim > 2 and isinstance(channels, int) and not has_statistics:
-        dtype = _norm_dtype(site, weight, bias)
+        # TVM's operator refuses bfloat16.
+        dtype = site.wide_dtype if site.dtype == "bfloat16" else _norm_dtype(site, weight, bias)
         vectors, axes = _affine(site, [channels], dtype, weight, bias), list(range(2, x.ty.ndim))
         return [op.nn.group_norm(site.typed(x, dtype), *vectors, groups, 1, axes, eps)]
     rows = site.reshape(x, [batch, groups, channels // groups * pixels])
