@@ -8,6 +8,8 @@ import sys
 from collections import Counter
 from typing import Any
 
+import torch
+
 from byoc.compiler import pipeline
 from byoc.compiler.options import Options, resolve_target
 from byoc.page.estimates import INVISIBLE
@@ -33,10 +35,11 @@ def main() -> int:
     parser.add_argument("models", nargs="*", metavar="MODEL", help="as for bench_models")
     parser.add_argument("--tiny", action="store_true", help="the tiny variants, which are quicker")
     parser.add_argument("--target", default="sm_90a", type=resolve_target)
+    parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32"), help="convert them")
     args = parser.parse_args()
     everywhere, falls_back = Counter[str](), False
     for name in model_names(parser, args.models):
-        summary = imported(name, tiny=args.tiny)
+        summary = imported(name, tiny=args.tiny, dtype=args.dtype and getattr(torch, args.dtype))
         regions, operators, reasons = 0, Counter[str](), Counter[str]()
         for mod, _ in summary.modules:
             calls, left, why = left_to_tvm(mod, args.target)

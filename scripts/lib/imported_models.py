@@ -22,7 +22,13 @@ def model_names(parser: argparse.ArgumentParser, given: Sequence[str]) -> Sequen
 
 
 @torch.no_grad()
-def imported(name: str, size: str = "throughput", tiny: bool = False) -> Summary:
-    """Its segments, and what would run in PyTorch."""
+def imported(
+    name: str, size: str = "throughput", tiny: bool = False, dtype: torch.dtype | None = None
+) -> Summary:
+    """Its segments, and what would run in PyTorch. The default `dtype` is its benchmark's."""
+    module, inputs = benchmarks.hollow(name, size, tiny)
+    if dtype is not None:
+        module = module.to(dtype)
+        inputs = tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
     with mock.patch.object(segment, "machine_for"):
-        return byoc.from_torch(*benchmarks.hollow(name, size, tiny)).summary
+        return byoc.from_torch(module, inputs).summary
