@@ -83,6 +83,21 @@ def test_an_input_may_be_a_scalar(tmp_path, target):
 
 
 @both_targets
+def test_features_take_the_places_of_a_mask(tmp_path, target):
+    def function(x, tokens, features):
+        return [x.masked_scatter(tokens[..., None] == 7, features)]
+
+    x, features = randn(2, 4, 3), randn(3, 3) + 9
+    run = runner(saved(tmp_path, function, x, torch.zeros(2, 4).long(), features), target)
+    for places in ([], [0], [1, 2, 7]):
+        tokens = torch.zeros(8).long().index_fill(0, torch.tensor(places).long(), 7).view(2, 4)
+        assert_same(run(x, tokens, features), function(x, tokens, features))
+    if target == "cpu":
+        with pytest.raises(IndexError):
+            run(x, torch.full((2, 4), 7), features)
+
+
+@both_targets
 def test_triangular_systems(tmp_path, target):
     def function(a, b):
         return [

@@ -222,3 +222,15 @@ def _masked_select(site: Site, x: Any, mask: Any) -> Any:
     shape = shape_of(site.emit(op.where(mask, x, x)))
     x, mask = (site.reshape(site.broadcast(t, shape), [math.prod(shape)]) for t in (x, mask))
     return take(x, site.emit(op.squeeze(_places_of_nonzeros(site, mask), 0)), 0)
+
+
+@converts("masked_scatter")
+def _masked_scatter(site: Site, x: Any, mask: Any, source: Any) -> Any:
+    """As a model puts an image's features among its tokens. Too short a source is a bad index."""
+    site.prefer_pytorch("TVM would keep an index for each element")
+    mask = site.broadcast(mask, site.shape)
+    taken = site.emit(op.cumsum(site.typed(site.reshape(mask, [math.prod(site.shape)]), "int64")))
+    # The elements in front of the first that is taken read a spare one, so a source may be empty.
+    spare = site.emit(op.zeros([1], site.dtype))
+    values = site.emit(op.concat([spare, site.reshape(source, [math.prod(shape_of(source))])]))
+    return op.where(mask, site.reshape(site.emit(take(values, taken, 0)), site.shape), x)
