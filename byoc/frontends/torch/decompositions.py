@@ -105,6 +105,8 @@ def _int4_product(x: Any, words: Any, group: int, factors: Any) -> Any:
 
 _OURS: dict[Any, Callable[..., Any]] = {
     **UNROLLED,
+    aten._is_all_true.default: torch.all,
+    aten._is_any_true.default: torch.any,
     aten.col2im.default: _fold,
     aten._weight_int4pack_mm.default: _int4_product,
     aten._weight_int8pack_mm.default: _int8_product,

@@ -1,12 +1,13 @@
 """On the CPU, eager mode raises where an integer is divided by zero. On a GPU it does not look."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .importer import example
+from .importer import example, traced_call
 from .lowering import tensors_in
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -24,11 +25,7 @@ def _may_divide_by_zero(node: Any) -> bool:
 
 
 def _check(division: Any) -> None:
-    def call(operator: Any, *args: Any) -> Any:
-        node = division.graph.call_function(operator, args)
-        node.meta["val"] = operator(*fx.map_arg(args, example))
-        return node
-
+    call = functools.partial(traced_call, division.graph)
     # It has the result's shape and type, since nothing is divided if that is empty.
     divisors = call(aten.add.Tensor, call(aten.zeros_like.default, division), division.args[1])
     call(aten._assert_async.msg, call(aten.all.default, divisors), "ZeroDivisionError")

@@ -38,6 +38,7 @@ from .sizes import example_size, expression, symbols_of, values_of_symbols
 from .state import memory_of, stored_tensor, stored_tensors, tied_names
 from .support import Support
 from .tracing import functional_graph
+from .value_checks import check_values_as_tensors
 from .windows import with_one_assignment
 from .writes import changes_an_input
 
@@ -184,6 +185,8 @@ def import_program(exported: Any, shapes: Shapes, weights_outside: bool = False)
     written = list(filter(changes_an_input, module.graph.nodes))
     for write in written:
         with_one_assignment(write.args[1])
+    for graph in _graphs(module):
+        check_values_as_tensors(graph)
     if missing := _missing(module):
         raise ByocError(f"cannot import the operator {listed(missing)}")
     ours = {original: symbol for symbol, original in examples.originals.items()}

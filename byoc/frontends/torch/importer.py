@@ -48,6 +48,13 @@ def call_of(node: Any, smoothed: bool = False) -> Call:
     return Call(node.target, args, kwargs, example(node), used, smoothed)
 
 
+def traced_call(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """A new node with its example. The graph's fake mode must be on."""
+    node = graph.call_function(target, args, kwargs)
+    node.meta["val"] = target(*fx.map_arg(args, example), **kwargs)
+    return node
+
+
 def literal_of(node: Any) -> Any:
     """The data of a node that is `torch.tensor([...])`, which nothing can change."""
     is_literal = (

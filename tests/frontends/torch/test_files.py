@@ -125,6 +125,30 @@ def test_branches_checks_and_sizes_that_depend_on_data(tmp_path):
         run(x + 200)
 
 
+@both_targets
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda x: torch._check_tensor_all(x > 0),
+        lambda x: torch._check((x > 0).all().item()),
+        lambda x: torch._check(x.int().min().item() * 2 - 1 > -3),
+        lambda x: torch._check((x > 0).sum().item() >= x.shape[0] * 4),
+        lambda x: torch._check(x.long().sum().item() == x.long().abs().sum().item()),
+    ],
+)
+def test_a_check_of_values_is_kept(tmp_path, target, check):
+    def function(x):
+        check(x)
+        return [x * 2]
+
+    run = runner(saved(tmp_path, function, randn(3, 4).abs(), open_axes=(ROWS,)), target)
+    x = randn(5, 4).abs()
+    assert_same(run(x), function(x))
+    x[4, 1] = -1
+    with pytest.raises(AssertionError, match="fails the model's"):
+        run(x)
+
+
 def test_a_small_size_is_right_or_refused(tmp_path):
     def function(a):
         return a.squeeze().softmax(0)
@@ -152,6 +176,7 @@ def test_a_size_that_is_twice_a_symbol(tmp_path):
     [
         (lambda x: x.lgamma() + x.digamma() + x.mode(0)[0], "lgamma.*digamma.*mode"),
         (lambda x: SOLVE(x[0, 0].expand(257, 257), torch.ones(257, 1), upper=True), "at most 256"),
+        (lambda x: x + x.long().sum().item(), "_local_scalar_dense.*depends on the values"),
         (lambda x: F.dropout(x, 0.5), r"native_dropout.*eval\(\)"),
     ],
 )
