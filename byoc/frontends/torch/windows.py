@@ -10,7 +10,7 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .importer import example
+from .importer import example, traced_call
 from .sizes import expression
 
 aten = torch.ops.aten
@@ -58,9 +58,7 @@ class _Assignment:
 
     def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         with self._node.graph.inserting_before(self._node), self._mode:
-            made = self._node.graph.call_function(function, args, kwargs)
-            made.meta["val"] = function(*fx.node.map_arg(args, example), **kwargs)
-        return made
+            return traced_call(self._node.graph, function, *args, **kwargs)
 
     def _rows_of(self, axis: int) -> Any:
         if axis not in self._rows:

@@ -15,7 +15,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..dependencies import SIZE_READERS
-from ..importer import example
+from ..importer import example, traced_call
 from ..layouts import is_dense, memory_order
 from ..support import strides_are_seen
 from . import operators
@@ -100,10 +100,8 @@ def _scattered_split(cat: Any) -> Any:
 
 
 def _call(graph: fx.Graph, target: Any, source: Any, *settings: Any, **keywords: Any) -> Any:
-    node = graph.call_function(target, (source, *settings), keywords)
     with example(source).fake_mode:
-        node.meta["val"] = target(*fx.node.map_arg(node.args, example), **keywords)
-    return node
+        return traced_call(graph, target, source, *settings, **keywords)
 
 
 def _sizes(graph: fx.Graph, node: Any) -> list[Any]:
