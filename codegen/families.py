@@ -12,7 +12,9 @@ from .spec import Spec, Tensor, from_json
 
 # Each is a folder here and one in `patterns`. The entries of later ones win, since attention and
 # the collectives hold matmuls.
-BUILT_IN = ("custom", "pointwise", "rows", "conv", "gemm", "experts", "attention", "collective")
+BUILT_IN = (
+    "custom", "pointwise", "routing", "rows", "conv", "gemm", "experts", "attention", "collective",
+)  # fmt: skip
 FAMILIES: dict[type, Family] = {
     spec: family
     for name in BUILT_IN

@@ -15,7 +15,7 @@ from .expr.sizes import Shape, Size, Sum
 from .expr.symbols import Basis
 from .floor import Demand
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The metadata of a field that the JSON leaves out while it is None, so older texts stay the same.
 OPTIONAL = {"optional": True}
 T = TypeVar("T")

@@ -15,6 +15,7 @@ from . import (
     long_rows,
     norms,
     padding,
+    routing,
     simplify,
     subpixel,
 )
@@ -27,6 +28,7 @@ _PASSES = (
     (norms, {"nn.layer_norm", "nn.rms_norm"}),
     (decodes, {"matmul"}),
     (batch_norm, {"matmul", *CONVOLUTIONS}),
+    (routing, {"argsort"}),
     (experts, {"matmul"}),
 )
 

@@ -33,7 +33,15 @@ def problem_statements(spec: GroupedSpec) -> list[str]:
     ]
 
 
+def _source(spec: GroupedSpec) -> Source:
+    if spec.gather is None:
+        return Source("GroupedRows", _FOLDER)
+    index, stored_rows = spec.gather.index, spec.tensors[spec.a.tensor].shape[0]
+    members = [f"t{index}", spec.tensors[index].dtype == "int64", stored_rows]
+    return Source("GatheredRows", _FOLDER, braces(members))
+
+
 def emit(spec: GroupedSpec, plan: Plan, arch: str) -> RegionCode:
     kind = scheduler_of(spec)
-    policies = Policies(kind.lower(), _Grouped(kind, _FOLDER), Source("GroupedRows", _FOLDER))
+    policies = Policies(kind.lower(), _Grouped(kind, _FOLDER), _source(spec))
     return gemm.emit(spec, plan, arch, policies, problem_statements(spec))

@@ -31,6 +31,11 @@ def evaluate(spec: GroupedSpec, arrays: Sequence[np.ndarray], symbols: Sequence[
     (output,), m = spec.outputs, spec.m.value(symbols)
     if m * (n := output.n.value(symbols)) == 0:
         return
+    if spec.gather:
+        stored, index = arrays[spec.a.tensor], arrays[spec.gather.index]
+        if index.min() < 0 or index.max() >= len(stored):
+            raise IndexError("take: an index is out of range for axis 0")
+        arrays = [stored[index] if at == spec.a.tensor else x for at, x in enumerate(arrays)]
     by_row = {o: operand_rows(o, n, arrays, symbols) for o in output.operands if o.rows}
 
     def moved(matrix: Matrix, steps: int, stride: Size) -> Matrix:

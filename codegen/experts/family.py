@@ -11,7 +11,7 @@ from .emit import emit
 from .evaluate import evaluate
 from .packed import GroupsEmitter, PackedGroupsSpec
 from .plan import plan
-from .spec import GroupedSpec
+from .spec import Gather, GroupedSpec
 
 
 def _emit(spec: GroupedSpec, settings: Settings) -> RegionCode:
@@ -29,6 +29,6 @@ def _evaluate_packed(
 
 
 FAMILIES: dict[type, Family] = {
-    GroupedSpec: Family(_emit, evaluate),
+    GroupedSpec: Family(_emit, evaluate, [Gather]),
     PackedGroupsSpec: Family(_emit_packed, _evaluate_packed),
 }

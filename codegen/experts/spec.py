@@ -1,11 +1,21 @@
 """The spec of a grouped matmul."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from ..expr.sizes import Size
 from ..floor import Demand
 from ..gemm.spec import GemmSpec
+from ..spec import OPTIONAL
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The tensor `index` says which row of the left matrix each row of the product reads."""
+
+    FIRST_FORMAT: ClassVar[int] = 4
+    index: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,12 @@ class GroupedSpec(GemmSpec, _Routed):
     If `is_picked`, it has each row's group instead.
     """
 
+    gather: Gather | None = field(default=None, metadata=OPTIONAL)
+
+    @property
+    def gathers_rows(self) -> bool:
+        return self.gather is not None
+
     @property
     def groups(self) -> Size:
         return self.weights[0].batch[0].extent
@@ -35,4 +51,5 @@ class GroupedSpec(GemmSpec, _Routed):
         return whole._replace(bytes=whole.bytes - unread)
 
     def describe(self) -> str:
-        return f"{self.groups} groups{' by row' * self.is_picked}: {super().describe()}"
+        rows = " by row" * self.is_picked + ", gathered" * self.gathers_rows
+        return f"{self.groups} groups{rows}: {super().describe()}"

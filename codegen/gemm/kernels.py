@@ -65,7 +65,8 @@ class Kernel:
 
     def threads(self, spec: GemmSpec) -> int:
         if self.uses_tma:
-            return 128 * self.consumers + (128 if self.consumers > 1 or spec.exact else 32)
+            has_helpers = self.consumers > 1 or spec.exact or spec.gathers_rows
+            return 128 * self.consumers + (128 if has_helpers else 32)
         return 1024 if self.schedule == "reference" else 32 * self.warps[0] * self.warps[1]
 
     def stage_bytes(self, spec: GemmSpec) -> int:

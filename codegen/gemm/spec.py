@@ -124,6 +124,11 @@ class GemmSpec(Spec):
         return self.a_dtype == "float32" and not self.tf32
 
     @property
+    def gathers_rows(self) -> bool:
+        """Whether `a` is read through an index."""
+        return False
+
+    @property
     def suits_thin(self) -> bool:
         """Whether the kernel for a few rows takes it, at least for small values of an open M."""
         sizes = (self.k, *(output.n for output in self.outputs))

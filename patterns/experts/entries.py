@@ -14,11 +14,11 @@ from ..gemm.lowering import side_of
 from ..gemm.packed import expression_behind, with_expressions
 from ..graph.growth import largest_region, usable_chains
 from ..graph.nodes import Node
-from ..graph.views import VIEWS
+from ..graph.views import VIEWS, chain_within
 from ..match import Match
 from ..offers import first_that_fits
 from ..region import Region, in_order, known_shape
-from .lowering import lookup_of, lower_experts
+from .lowering import gather_in, lookup_of, lower_experts
 
 
 def _up_to_matmul(take: Node) -> list[Node]:
@@ -53,8 +53,16 @@ def _dense(match: Match) -> Iterator[Region]:
     yield largest_region(match.name, [matmul], views, known_shape(matmul)[-1], lower_experts, trunk)
 
 
+def _with_gather(region: Region) -> Region:
+    matmul = next(node for node in region.core if node.op == "matmul")
+    take = gather_in(chain_within(matmul.args[0], region.nodes))
+    if take is None or take.owner is not None:
+        raise Unsupported("its rows are not gathered")
+    return Region(region.name, region.core, region.outputs, [take, *region.copies], region.notes)
+
+
 def _offers(match: Match) -> Iterator[Region]:
-    """Each region, and ahead of it the same with the operators that make packed weights."""
+    """Each region; ahead of it, the same with its packed weights' operators or its rows' gather."""
     weights, takes_packed = match.root.args[0], any(e.name == PACKED for e in match.entries)
     for region in _dense(match):
         count = product(known_shape(weights)).factor
@@ -63,6 +71,8 @@ def _offers(match: Match) -> Iterator[Region]:
                 yield with_expressions(region, steps).lowered(lower_experts)
             except Unsupported as reason:
                 region.notes.append(f"its weights are expanded in front: {reason}")
+        with suppress(Unsupported):
+            yield _with_gather(region)
         yield region
 
 

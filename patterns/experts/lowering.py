@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from ...codegen.errors import Cause, Unsupported
 from ...codegen.experts.packed import PackedGroupsSpec
-from ...codegen.experts.spec import GroupedSpec
-from ...codegen.expr.sizes import ONE, ZERO, Mode, Modes, Size, product
+from ...codegen.experts.spec import Gather, GroupedSpec
+from ...codegen.expr.sizes import ONE, ZERO, Layout, Mode, Modes, Size, product
 from ...codegen.spec import Spec
 from ..gemm.lowering import lower_gemm
 from ..gemm.packed import as_if_dense, with_decodes
 from ..graph.nodes import Node
-from ..graph.views import chain_within
+from ..graph.views import chain_within, layout_of
 from ..region import Region, TensorTable, known_shape
 
 
@@ -31,6 +31,19 @@ def lookup_of(take: Node) -> list[Node]:
             if counts and ends.shape == shape[:1] and rows.dtype == ends.dtype == "int32":
                 return [rows, groups]
     raise Unsupported("it takes no matrix for each row", Cause.OTHER_FORM)
+
+
+def gather_in(chain: list[Node]) -> Node | None:
+    """The `take` that a chain of views ends in, if the kernel can read its rows through it."""
+    take = chain[-1]
+    if take.op != "take" or take.attrs.mode != "fast" or take.attrs.axis not in (0, -2):
+        return None
+    (stored, index), shape = take.args, take.shape or ()
+    is_rows = len(shape) == len(stored.shape or ()) == 2 and index.dtype in ("int32", "int64")
+    # cp.async copies 16 bytes as they are, and fp32 is taken apart or rounded on its way.
+    is_copied = is_rows and take.dtype in ("float16", "bfloat16") and shape[1].factor % 8 == 0
+    keeps_rows = is_copied and layout_of(chain) == Layout.contiguous((shape[0], ONE, shape[1]))
+    return take if keeps_rows else None
 
 
 def _stride(modes: Modes, rows: Size, single: Size) -> Size:
@@ -58,8 +71,12 @@ def lower_grouped(region: Region, table: TensorTable) -> GroupedSpec:
         raise Unsupported("the rows' groups are found outside the region", Cause.OTHER_FORM)
     routes = table.enter((lookup[1] if lookup else take).args[1])
     stored = table.stand_in(take, take.args[0])
+    gathered, gather = gather_in(chain_within(matmul.args[0], region.nodes)), None
+    if gathered and gathered in region.nodes:
+        gather = Gather(table.enter(gathered.args[1]))
+        table.stand_in(gathered, gathered.args[0])
     core, copies = (
-        [node for node in nodes if node not in (take, *lookup)]
+        [node for node in nodes if node not in (take, gathered, *lookup)]
         for nodes in (region.core, region.copies)
     )
     gemm = lower_gemm(Region(region.name, core, region.outputs, copies), table)
@@ -73,10 +90,12 @@ def lower_grouped(region: Region, table: TensorTable) -> GroupedSpec:
     if gemm.a_dtype not in ("float16", "bfloat16", "float32"):
         raise Unsupported(f"no grouped kernel multiplies {gemm.a_dtype}", Cause.DTYPE)
     a = replace(gemm.a, leading=_stride(gemm.a.batch, rows, gemm.a.leading), batch=())
+    if gather and any(operand.tensor == a.tensor for operand in output.operands):
+        raise Unsupported("the epilogue reads the gathered rows")
     weights = tuple(replace(weight, batch=(Mode(groups, each),)) for weight in output.weights)
     outputs = (replace(output, weights=weights),)
     gemm = replace(gemm, batch=ONE, m=rows, a=a, outputs=outputs)
-    return GroupedSpec(table=routes, is_picked=not lookup, **vars(gemm))
+    return GroupedSpec(table=routes, is_picked=not lookup, gather=gather, **vars(gemm))
 
 
 def lower_experts(region: Region, table: TensorTable) -> Spec:

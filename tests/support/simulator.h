@@ -214,6 +214,25 @@ inline unsigned __reduce_add_sync(unsigned mask, unsigned value) {
     value += __shfl_xor_sync(mask, value, distance);
   return value;
 }
+inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
+  for (int distance = 1; distance < 32; distance *= 2)
+    value = max(value, __shfl_xor_sync(mask, value, distance));
+  return value;
+}
+inline unsigned __reduce_min_sync(unsigned mask, unsigned value) {
+  return ~__reduce_max_sync(mask, ~value);
+}
+inline unsigned __match_any_sync(unsigned, int value) {
+  using namespace simulator;
+  unsigned equals = 0;
+  threads[current].shuffled = value;
+  __syncwarp();
+  for (int lane = 0; lane < 32; ++lane)
+    equals |= unsigned(threads[current / 32 * 32 + lane].shuffled == value) << lane;
+  __syncwarp();
+  return equals;
+}
+inline int atomicAdd(int* to, int value) { return std::exchange(*to, *to + value); }
 inline unsigned __ballot_sync(unsigned mask, bool holds) {
   return __reduce_add_sync(mask, unsigned(holds) << simulator::current % 32);
 }

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tvm_ffi
+from tvm.relax import op
 
 import byoc
 from byoc.codegen.experts import family
@@ -14,7 +15,7 @@ from byoc.codegen.spec import to_json
 from byoc.runner import Runner
 from tests.support.devices import both
 from tests.support.experts import edges_of, gated, grouped, picked
-from tests.support.graphs import check_specs, checked_partition, module, only_spec, source_of
+from tests.support.graphs import check_specs, checked_partition, let, module, only_spec, source_of
 
 
 def check(runner, rows, groups, n, k, dtype="float16", transposed=True, is_gated=False):
@@ -93,12 +94,94 @@ def test_each_schedule_at_any_size(kernel, monkeypatch):
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
-@pytest.mark.parametrize("is_picked", [False, True])
-def test_the_kernels_compile(is_picked, arch):
-    by_row = module(picked, (21, 72), (5, 136, 72), (21, "int64"))
-    library = source_of(by_row if is_picked else model(*CASES["gated"]), arch)
+@pytest.mark.parametrize("rows", ["sorted", "picked", "gathered"])
+def test_the_kernels_compile(rows, arch):
+    mods = {
+        "sorted": model(*CASES["gated"]),
+        "picked": module(picked, (21, 72), (5, 136, 72), (21, "int64")),
+        "gathered": gathering(*GATHERED["bf16"]),
+    }
+    library = source_of(mods[rows], arch)
     entries = tvm_ffi.load_module(str(library.link_job(shared=True).run()))
     assert all(map(entries.implements_function, library.entries))
+
+
+def gathering(rows, stored_rows, groups, n, k, dtype="float16", index="int64"):
+    def main(x, index, w, ends, scale):
+        return gated(let(op.take(x, index, 0, "fast")), w, ends, scale)
+
+    params = [(stored_rows, k), (rows, index), (groups, n, k), (groups, "int32"), (rows, 1)]
+    return module(main, *params, dtype=dtype)
+
+
+def check_gathered(runner, rows, stored_rows, groups, n, k, dtype="float16", index="int64"):
+    """The rows that are not taken are NaN."""
+
+    def scattered(x, *others):
+        places = np.random.default_rng(0).permutation(stored_rows)[:rows].astype(index)
+        stored = np.full((stored_rows, k), np.nan, dtype)
+        stored[places] = x
+        return runner(stored, places, *others)
+
+    check(scattered, rows, groups, n, k, dtype, is_gated=True)
+
+
+GATHERED = {
+    "one row": (1, 3, 5, 48, 72),
+    "bf16": (300, 301, 3, 272, 136, "bfloat16", "int32"),
+}
+
+
+@pytest.mark.parametrize("target", [*both("sm_90a"), pytest.param("sm_80", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", GATHERED)
+def test_rows_are_gathered_as_they_load(name, target):
+    mod = gathering(*GATHERED[name])
+    (region,) = byoc.explain(mod).regions
+    assert region.operators.count("take") == 2
+    assert spec_from_json(text := to_json(only_spec(mod))) == only_spec(mod)
+    assert text.startswith("[4,")
+    assert to_json(only_spec(model(*CASES["gated"]))).startswith("[1,")
+    check_specs(mod)
+    check_gathered(Runner(byoc.compile(mod, target)), *GATHERED[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.schedule)
+def test_each_schedule_gathers_at_any_size(kernel, monkeypatch):
+    monkeypatch.setattr(
+        family, "plan", lambda spec, _: always(Choice(kernel, kernel.most_stages(spec)))
+    )
+    mod = gathering("rows", "stored", "groups", 272, 1160)
+    assert only_spec(mod).gathers_rows
+    runner = Runner(byoc.compile(mod, "sm_90a"))
+    for rows, groups in [(0, 2), (1, 3), (9, 130), (257, 1), (1000, 33), (12_000, 70)]:
+        check_gathered(runner, rows, rows + 5, groups, 272, 1160)
+
+
+@pytest.mark.parametrize(("k", "dtype"), [(12, "float16"), (16, "float32")])
+def test_other_rows_are_gathered_in_front(k, dtype):
+    mod = gathering(9, 11, 3, 32, k, dtype)
+    assert not only_spec(mod).gathers_rows
+    check_gathered(Runner(byoc.compile(mod, "cpu")), 9, 11, 3, 32, k, dtype)
+
+
+@pytest.mark.parametrize("target", both("sm_90a"))
+@pytest.mark.parametrize("adds_rows", [False, True])
+def test_gathered_rows_that_pick_their_groups(adds_rows, target):
+    def main(x, index, w, groups):
+        rows = let(op.take(x, index, 0, "fast"))
+        return picked(rows, w, groups) + rows if adds_rows else picked(rows, w, groups)
+
+    mod = module(main, ("stored", 72), (21, "int32"), (5, 72, 72), (21, "int64"))
+    assert only_spec(mod).gathers_rows != adds_rows
+    rng, runner = np.random.default_rng(0), Runner(byoc.compile(mod, target))
+    x, w = (rng.integers(-2, 3, shape).astype("float16") for shape in [(4, 72), (5, 72, 72)])
+    index, groups = rng.integers(0, 4, 21, "int32"), rng.integers(0, 5, 21)
+    wanted = np.einsum("rnk,rk->rn", w[groups], x[index]) + adds_rows * x[index]
+    np.testing.assert_array_equal(runner(x, index, w, groups)[0], wanted)
+    for wrong in (index - 1, index + 1) if target == "cpu" else ():
+        with pytest.raises((IndexError, byoc.ByocError), match="out of range"):
+            runner(x, wrong, w, groups)
 
 
 def test_the_tile_follows_the_rows_of_a_group():

@@ -50,13 +50,24 @@ def _has_a_range(_call: Call, x: Any, bins: Any = 100, min: Any = 0, max: Any = 
         raise Unsupported("it counts integers between fractions")
 
 
-@converts("histc", _has_a_range)
-def _histogram(site: Site, x: Any, bins: int = 100, min: Any = 0, max: Any = 0) -> Any:
+def _bin_of_each(site: Site, x: Any, bins: int, min: Any, max: Any) -> Any:
+    """It is -1 for a value outside."""
     dtype, divide = ("float32", op.divide) if "float" in site.dtype else ("int64", op.floor_divide)
-    x = site.typed(site.emit(op.reshape(x, [1, -1])), dtype)
+    x = site.typed(x, dtype)
     low, high, count, last = (site.typed(n, dtype) for n in (min, max, bins, bins - 1))
     place = op.minimum(divide((x - low) * count, site.typed(max - min, dtype)), last)
     is_inside = op.logical_and(op.greater_equal(x, low), op.less_equal(x, high))
-    place = site.typed(site.emit(op.where(is_inside, place, site.typed(-1, dtype))), "int32")
-    hits = op.equal(place, op.reshape(op.arange(0, bins, 1, "int32"), [bins, 1]))
+    return site.typed(site.emit(op.where(is_inside, place, site.typed(-1, dtype))), "int32")
+
+
+@converts("histc", _has_a_range)
+def _histogram(site: Site, x: Any, bins: int = 100, min: Any = 0, max: Any = 0) -> Any:
+    cast = site.producer(x, "astype")
+    is_whole = "int" in site.dtype or (cast is not None and "int" in dtype_of(cast.args[0]))
+    x = site.emit(op.reshape(x, [1, -1]))
+    # Integers that each have a bin are counted in the form that `cutlass.counting_sort` takes.
+    if not (is_whole and (min, max) == (0, bins - 1)):
+        x = _bin_of_each(site, x, bins, min, max)
+    numbers = site.typed(site.emit(op.arange(0, bins, 1, "int32")), dtype_of(x))
+    hits = op.equal(x, op.reshape(numbers, [bins, 1]))
     return site.cast(site.emit(op.sum(op.astype(hits, "int32"), 1)))

@@ -122,7 +122,7 @@ def _has_an_axis(_call: Call, x: Any, *_: Any, **__: Any) -> None:
 def _routes(site: Site, dim: int) -> bool:
     """Whether it is as small as a router's choice of experts, or its sort of the tokens by those.
 
-    Such a sort is a few short launches, which is not worth cutting the graph for.
+    Such a sort is a region, or a few short launches that are not worth cutting the graph for.
     """
     x = site.call.args[0]
     if site.name == "topk":
@@ -136,10 +136,11 @@ def _routes(site: Site, dim: int) -> bool:
     return count is not None and count <= _MOST_ROUTED
 
 
-def _sorted(site: Site, x: Any, dim: int, descending: bool) -> list[Any]:
+def _sorted(site: Site, x: Any, dim: int, descending: bool, count: Any = None) -> list[Any]:
     if not _routes(site, dim):
         site.prefer_pytorch("PyTorch sorts faster than TVM")
     order = site.emit(op.argsort(x, dim % x.ty.ndim, descending, "int64"))
+    order = order if count is None else site.window(order, dim, 0, count)
     return [site.emit(op.gather_elements(x, order, dim % x.ty.ndim)), order]
 
 
@@ -150,7 +151,7 @@ def _sort(site: Site, x: Any, dim: int = -1, descending: bool = False, **_stable
 
 @converts("topk", _has_an_axis)
 def _top(site: Site, x: Any, _k: Any, dim: int = -1, largest: bool = True, *_: Any) -> Any:
-    return [site.window(part, dim, 0, site.shape[dim]) for part in _sorted(site, x, dim, largest)]
+    return _sorted(site, x, dim, largest, site.shape[dim])
 
 
 @converts("median median.dim", _has_an_axis)

@@ -22,4 +22,11 @@ struct OwnRowsParams {
   int depth, columns;
 };
 
+struct GatherParams {
+  const void *data, *index;
+  bool wide;  // the index is int64, not int32
+  int stored_rows;
+  uint32_t row_bytes;
+};
+
 }  // namespace byoc

@@ -11,6 +11,7 @@
 #include "byoc/gemm/hopper/exact.cuh"
 #include "byoc/gemm/hopper/split.cuh"
 #include "byoc/gemm/hopper/store.cuh"
+#include "byoc/sm80/copy.cuh"
 
 namespace byoc::hopper {
 
@@ -58,6 +59,7 @@ struct Block {
     if (cute::elect_one_sync()) {
 #pragma unroll 1
       for (int map = warp; map < T::kFirstEdgeMap; map += kWarps) {
+        if (map == 0 && T::kCopiers) continue;
         if (map < T::kFirstOutputMap ? p.k > 0 : p.tma_store[map - T::kFirstOutputMap]) {
           cute::prefetch_tma_descriptor(
               reinterpret_cast<const cute::TmaDescriptor*>(maps.at + map));
@@ -65,7 +67,7 @@ struct Block {
       }
 #pragma unroll 1
       for (int stage = warp; stage < p.stages; stage += kWarps) {
-        barriers.full[stage].init(1);
+        barriers.full[stage].init(1 + T::kCopiers);
         barriers.empty[stage].init(T::kTeams * 4 * (p.multicast ? 2 : 1));
         if constexpr (T::kExact) barriers.prepared[stage].init(kPreparingWarps);
       }
@@ -154,6 +156,25 @@ struct Block {
     }
   }
 
+  // Each thread arrives at a stage's barrier once its copies have landed.
+  BYOC_DEVICE void copy(Queue queue, int thread) const {
+    using Loader = typename Source::template Loader<T::kTileM, T::kCopiers>;
+    RingPosition ring{0, 1};
+    wait_for_earlier_kernels(/*next_may_start=*/false);
+    while (!queue.done()) {
+      const Work work = queue.take();
+      const Loader loader(p.source, locate(work), thread);
+#pragma unroll 1
+      for (int k = work.first; k < work.last; ++k, ring.advance(p.stages)) {
+        barriers.empty[ring.stage].wait(ring.phase);
+        loader.load(p.source, stages + ring.stage * T::kStageBytes, k);
+        cutlass::arch::cpasync_barrier_arrive_noinc(
+            reinterpret_cast<uint64_t*>(&barriers.full[ring.stage]));
+      }
+    }
+    wait_for_copies();
+  }
+
   BYOC_DEVICE void release(int stage) const {
     const int lane = threadIdx.x % 32;
     if (p.multicast) {
@@ -173,6 +194,7 @@ struct Block {
 #pragma unroll 1
       for (; k < last; ++k, ring.advance(p.stages)) {
         (T::kExact ? barriers.prepared[ring.stage] : barriers.full[ring.stage]).wait(ring.phase);
+        if constexpr (T::kCopiers > 0) cutlass::arch::fence_view_async_shared();
         const uint32_t stage = base + ring.stage * T::kStageBytes;
         if constexpr (T::kExact) {
           acc.multiply(stages + ring.stage * T::kStageBytes, team, [&] {
@@ -249,6 +271,7 @@ BYOC_DEVICE void gemm(const typename T::Maps& maps, const typename T::Params& p,
     } else {
       block.wait_for_barriers();
       if constexpr (T::kExact) block.prepare(queue, warp - kProducerWarp - 1);
+      if constexpr (T::kCopiers > 0) block.copy(queue, threadIdx.x - (kProducerWarp + 1) * 32);
     }
     __syncwarp();
     if (splits || p.multicast) meet_cluster();

@@ -5,6 +5,9 @@
 // load brings to the barrier. One thread calls the loaders'
 //   load(smem, barrier, depth_tile, paired, rank)  `paired`: a halved operand goes to both blocks
 //   prefetch(depth_tile, rank)                     to L2; the kernel in front may still run
+//
+// What TMA cannot load of A, three more warps copy by cp.async, if the source has a
+//   Loader<TileM, Threads>(source, tile, thread)   with `load(source, smem, depth_tile)`
 #pragma once
 
 #include "byoc/gemm/hopper/load.cuh"

@@ -15,6 +15,11 @@ enum class Schedule {
   kSwapped,      // one, computing the transpose: N fills the instruction's 64 rows, M may be 8
 };
 
+template <class Source, class = void>
+constexpr bool kHasLoader = false;
+template <class Source>
+constexpr bool kHasLoader<Source, std::void_t<typename Source::template Loader<64, 32>>> = true;
+
 // `Config` gives Atom, ElementA, kTileM, kTileN, kSchedule, kAKMajor, kBKMajor, kGroups,
 // Scheduler, Source, kExact (see exact.cuh) and kStoreColumns: the width of a TMA store.
 template <class Config, class EpilogueType>
@@ -35,7 +40,10 @@ struct Traits : Config {
   static constexpr int kTeams = kSchedule != Schedule::kCooperative ? 1 : kTileM == 192 ? 3 : 2;
   static constexpr int kConsumers = kPingpong ? 2 : kTeams;
   // setmaxnreg works on whole warp groups; one consumer has registers enough without it.
-  static constexpr int kThreads = kConsumers * 128 + (kConsumers > 1 || kExact ? 128 : 32);
+  static constexpr int kCopiers = kHasLoader<typename Config::Source> ? 96 : 0;
+  static_assert(!(kExact && kCopiers), "both need the warps beside the producer");
+  static constexpr int kThreads =
+      kConsumers * 128 + (kConsumers > 1 || kExact || kCopiers ? 128 : 32);
   static constexpr int kProducerRegisters = kConsumers == 3 || kExact ? 56 : 40;
   static constexpr int kConsumerRegisters = kConsumers == 3 ? 152 : kExact ? 224 : 232;
 
