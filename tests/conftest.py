@@ -42,7 +42,9 @@ def own_registry():
 @pytest.fixture
 def heavy_only(own_registry):
     """What matmuls, attention, convolutions and norms do not take stays with TVM, and so shows."""
-    remove_patterns(["cutlass.pointwise", "cutlass.reduce"])
+    remove_patterns(
+        [f"cutlass.{name}" for name in ("pointwise", "reduce", "top_k", "counting_sort")]
+    )
 
 
 @pytest.fixture

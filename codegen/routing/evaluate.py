@@ -48,7 +48,7 @@ def counting_sort(
             case "order":
                 out[:] = order // result.detail
             case "carried":
-                out[:] = arrays[result.detail][order]
+                out[:] = arrays[result.detail].ravel()[order]
             case "inverse":
                 out[order] = np.arange(len(order))
             case "counts":

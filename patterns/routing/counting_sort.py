@@ -13,9 +13,10 @@ from ...codegen.spec import with_readable_symbols
 from ..graph.nodes import Node
 from ..region import Region, TensorTable, known_shape
 from .counts import counts_of
-from .users import INDICES, Takes, check_outputs, is_along_rows, region_of, sort_in
+from .users import INDICES, Takes, check_outputs, is_along_rows, is_reshape, region_of, sort_in
 
 _LARGEST_KEY = 1 << 23  # so that a cast to fp32 keeps each key, and each bin
+_CARRIED: tuple[Kind, int] = "carried", 0
 
 
 class _Parts(NamedTuple):
@@ -43,12 +44,20 @@ def _kind(user: Node, order: Node) -> tuple[Kind, int] | None:
     if user.shape != order.shape or user.dtype not in DTYPES:
         return None
     if user.op in ("gather_elements", "take") and first.shape == order.shape and first is not order:
-        return ("keys" if first is order.args[0] else "carried", 0) if is_along_rows(user) else None
+        if is_along_rows(user):
+            return ("keys", 0) if first is order.args[0] else _CARRIED
     if user.op == "floor_divide" and first is order:
         divisor = user.args[1].scalar() or 0
         return ("order", int(divisor)) if 0 < divisor < 1 << 31 else None
     is_inverse = user.op == "argsort" and not user.attrs.descending and user.dtype in INDICES
     return ("inverse", 0) if is_inverse else None
+
+
+def _under_reshapes(node: Node, takes: Takes) -> list[Node]:
+    chain = [node]
+    while is_reshape(chain[-1]) and takes(chain[-1]):
+        chain.append(chain[-1].args[0])
+    return chain
 
 
 def _parts(order: Node, takes: Takes) -> _Parts:
@@ -58,10 +67,11 @@ def _parts(order: Node, takes: Takes) -> _Parts:
         raise Unsupported(why, Cause.OTHER_FORM)
     parts = _Parts({order: ("order", 1)}, [], [keys])
     for user in filter(takes, order.users):
-        if (kind := _kind(user, order)) and (
-            kind[0] != "carried" or user.args[0].index < order.index
-        ):
+        kind = _kind(user, order)
+        *views, source = _under_reshapes(user.args[0], takes) if kind == _CARRIED else [keys]
+        if kind and source.index < order.index:
             parts.results[user] = kind
+            parts.copies.extend(views)
     sources = [keys, *(node for node, (kind, _) in parts.results.items() if kind == "keys")]
     found = (counts for source in sources for counts in counts_of(source, bounds[0], takes))
     if not order.attrs.descending and (counts := next(found, None)):
@@ -88,7 +98,10 @@ def lower(region: Region, table: TensorTable) -> CountingSortSpec:
     keys, stored = table.enter(order.args[0].args[0]), []
     for output in region.outputs:
         kind, detail = results[output]
-        detail = table.enter(output.args[0]) if kind == "carried" else detail
+        if kind == "carried":
+            if (source := _under_reshapes(output.args[0], inside.__contains__)[-1]) in inside:
+                raise Unsupported("a sort cannot carry what it computes", Cause.OTHER_FORM)
+            detail = table.enter(source)
         stored.append(SortResult(table.enter(output), kind, detail))
     low, high = stated_range(order) or (0, 0)
     spec = CountingSortSpec(

@@ -7,7 +7,7 @@ from ...codegen.expr.sizes import ONE
 from ...codegen.routing.spec import MOST_KEYS
 from ..graph.nodes import Node, listed
 from ..graph.views import RESHAPES
-from .users import INDICES, Takes, only_user
+from .users import INDICES, Takes, is_reshape, only_user
 
 
 class Counts(NamedTuple):
@@ -22,9 +22,7 @@ class Counts(NamedTuple):
 
 
 def _keeps_keys(node: Node) -> bool:
-    if node.op == "astype":
-        return node.dtype in (*INDICES, "float32")
-    return node.op in RESHAPES and all(arg.op == "literal" for arg in node.args[1:])
+    return node.dtype in (*INDICES, "float32") if node.op == "astype" else is_reshape(node)
 
 
 def _run(first: Node, takes: Takes, *ops: str) -> list[Node]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 
 from ...codegen.errors import Cause, Unsupported
 from ..graph.nodes import Node
+from ..graph.views import RESHAPES
 from ..region import Region, in_order
 
 Takes = Callable[[Node], bool]
@@ -14,6 +15,11 @@ def only_user(node: Node, takes: Takes, *ops: str) -> Node | None:
     """If it is one of these operators."""
     is_only = len(node.users) == 1 and not node.escapes and node.users[0].op in ops
     return node.users[0] if is_only and takes(node.users[0]) else None
+
+
+def is_reshape(node: Node) -> bool:
+    """To a shape that no tensor gives."""
+    return node.op in RESHAPES and all(arg.op == "literal" for arg in node.args[1:])
 
 
 def is_along_rows(node: Node) -> bool:

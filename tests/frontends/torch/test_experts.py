@@ -39,6 +39,8 @@ def assert_all_is_ours(model, *inputs):
     assert not report.in_pytorch
     up, _down = (row for row in report.regions if row.pattern == "cutlass.matmul_grouped")
     assert "multiply" in up.operators  # of the gate
+    assert not {"argsort", "cumsum"} & {row.operator for row in report.left_behind}
+    return report
 
 
 @pytest.mark.parametrize(("name", "dynamic"), [(name, name == "Qwen3Moe") for name in MODELS])
@@ -60,7 +62,9 @@ def test_a_layer_in_bf16(way, device):
     x = torch.rand(1, 50, 32).argsort().to(device, torch.bfloat16) / 8
     fast = compiled(layer)
     assert_same(fast(x), layer(x), rtol=0.03, atol=0.15)
-    assert_all_is_ours(fast, x)
+    names = [row.pattern.removeprefix("cutlass.") for row in assert_all_is_ours(fast, x).regions]
+    if way == "grouped_mm":
+        assert names == ["matmul", "top_k", "counting_sort", *["matmul_grouped"] * 2, "reduce"]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -102,6 +106,15 @@ def test_only_small_sorts_are_ours(device):
     assert_same(tuple(compiled(top)(x)), tuple(top(x)))
     assert not left_to_pytorch(compiled(top), x)
     assert left_to_pytorch(compiled(top, False), randn(2, 600, device=device))
+
+
+@pytest.mark.parametrize("bins", [7, 8])
+def test_a_histogram_of_integers(bins):
+    def count(x):
+        return torch.histc(x.float(), bins, 0, 6)
+
+    x = torch.randint(-2, 10, (200,))
+    assert_same(compiled(count)(x), count(x))
 
 
 @pytest.mark.parametrize(("bins", "low", "high"), [(8, 0, 7), (5, -1.5, 2.25), (1, 0, 1)])
