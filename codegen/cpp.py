@@ -72,7 +72,8 @@ def epilogue_members(
     ]
 
 
-def plain_kernel(name: str, source: str, arch: str) -> DeviceCode:
+def plain_kernel(name: str, source: str, arch: str, shared_bytes: int = 0) -> DeviceCode:
     """A kernel that host/plain_launch.h launches."""
-    declaration = f'byoc::PlainKernel {name}("{name}", {name}_image, "{arch}");'
+    shared = f", {shared_bytes}" * bool(shared_bytes)
+    declaration = f'byoc::PlainKernel {name}("{name}", {name}_image, "{arch}"{shared});'
     return DeviceCode(name, source, declaration, (name,))

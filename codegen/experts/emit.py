@@ -41,7 +41,10 @@ def _source(spec: GroupedSpec) -> Source:
     return Source("GatheredRows", _FOLDER, braces(members))
 
 
-def emit(spec: GroupedSpec, plan: Plan, arch: str) -> RegionCode:
+def policies_of(spec: GroupedSpec) -> Policies:
     kind = scheduler_of(spec)
-    policies = Policies(kind.lower(), _Grouped(kind, _FOLDER), _source(spec))
-    return gemm.emit(spec, plan, arch, policies, problem_statements(spec))
+    return Policies(kind.lower(), _Grouped(kind, _FOLDER), _source(spec))
+
+
+def emit(spec: GroupedSpec, plan: Plan, arch: str) -> RegionCode:
+    return gemm.emit(spec, plan, arch, policies_of(spec), problem_statements(spec))

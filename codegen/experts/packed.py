@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from ..expr.sizes import ONE, Size
 from ..floor import Demand
-from ..gemm.packed.emit import TILE_LINES, Emitter
+from ..gemm.kernels import Choice
+from ..gemm.packed.emit import Emitter
 from ..gemm.packed.spec import PackedSpec
-from ..source import RegionCode
+from ..gemm.policies import Policies
+from ..gemm.spec import GemmSpec
 from . import emit
-from .plan import plan
+from .plan import best_choice
 from .spec import GroupedSpec
 
 _ANY_ROWS = (1 << 31) - 1
@@ -22,14 +24,14 @@ class PackedGroupsSpec(PackedSpec):
     gemm: GroupedSpec
 
     @property
-    def most_register_rows(self) -> int:
-        """A row that picks its group shares no weights, so expanding them could never pay."""
-        each = super().most_register_rows
+    def most_few_rows(self) -> int:
+        """A row that picks its group shares no weights, so a tall tile could never pay."""
+        each = super().most_few_rows
         return _ANY_ROWS if self.gemm.is_picked else each * self.gemm.groups.factor
 
     @property
-    def expands(self) -> bool:
-        return self.register_rows != _ANY_ROWS and super().expands
+    def takes_many_rows(self) -> bool:
+        return self.few_rows != _ANY_ROWS and super().takes_many_rows
 
     def demand(self, symbols: Sequence[int] = ()) -> Demand:
         """As if the rows were spread over as many groups as they can be."""
@@ -58,8 +60,10 @@ class GroupsEmitter(Emitter):
 
     def scheduler(self) -> tuple[list[str], list[str]]:
         gemm = self.spec.gemm
-        return [f"byoc::{emit.scheduler_of(gemm)}"], ["groups", str(TILE_LINES // gemm.products)]
+        return [f"byoc::{emit.scheduler_of(gemm)}"], ["groups"]
 
-    def dense_product(self) -> RegionCode:
-        gemm, arch = self.spec.gemm, self.settings.arch
-        return emit.emit(gemm, plan(gemm, arch), arch)
+    def policies(self) -> Policies:
+        return emit.policies_of(self.spec.gemm)
+
+    def choice(self, problem: GemmSpec, tma: bool) -> Choice:
+        return best_choice(problem, tma, self.spec.gemm.is_picked, is_decoded=True)

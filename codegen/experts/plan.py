@@ -10,6 +10,7 @@ from ..expr.sizes import Size
 from ..gemm import plan as gemm
 from ..gemm.cost import estimates
 from ..gemm.kernels import Choice, hopper_can_run, kernels_for
+from ..gemm.packed import staged
 from ..gemm.spec import GemmSpec
 from .spec import GroupedSpec
 
@@ -18,13 +19,13 @@ _SPREAD = (0.6, 0.9, 1.2, 1.5)
 
 
 @functools.lru_cache(maxsize=1024)
-def _best(problem: GemmSpec, tma: bool, is_picked: bool) -> Choice:
+def best_choice(problem: GemmSpec, tma: bool, is_picked: bool, is_decoded: bool = False) -> Choice:
     """By the GEMM's model, for a batch of the groups that can have rows."""
     rows = problem.m.factor
     filled = max(rows if is_picked else min(problem.weights[0].batch[0].extent.factor, rows), 1)
     sizes = [max(math.ceil(share * rows / filled), 1) for share in _SPREAD]
     # The model lets a short matrix load only its own rows, but here a tile loads all of its rows.
-    kernels = kernels_for(problem, tma)
+    kernels = [k for k in kernels_for(problem, tma) if not is_decoded or staged.suits(k, problem)]
     tallest = max(2 * sizes[-1], min(kernel.tile_m for kernel in kernels))
     choices = [Choice(k, k.most_stages(problem)) for k in kernels if k.tile_m <= tallest]
     (output,) = problem.outputs
@@ -32,10 +33,11 @@ def _best(problem: GemmSpec, tma: bool, is_picked: bool) -> Choice:
         replace(w, batch=(replace(w.batch[0], extent=Size(filled)),)) for w in output.weights
     )
     batch = replace(problem, batch=Size(filled), outputs=(replace(output, weights=tuple(weights)),))
-    times = sum(estimates(replace(batch, m=Size(size)).concrete(), choices) for size in sizes)
+    model = staged.estimates if is_decoded and tma else estimates
+    times = sum(model(replace(batch, m=Size(size)).concrete(), choices) for size in sizes)
     return choices[int(np.argmin(times))]
 
 
 def plan(spec: GroupedSpec, arch: str) -> gemm.Plan:
-    best = functools.partial(_best, tma=hopper_can_run(spec, arch), is_picked=spec.is_picked)
+    best = functools.partial(best_choice, tma=hopper_can_run(spec, arch), is_picked=spec.is_picked)
     return gemm.plan(spec, arch, best)

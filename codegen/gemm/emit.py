@@ -66,7 +66,7 @@ def kernel_code(
     spec: GemmSpec, kernel: Kernel, arch: str, policies: Policies = PLAIN
 ) -> DeviceCode:
     """Sizes and strides are run-time arguments, so regions of any shape share this source."""
-    loop, scheduler, source = kernel.main_loop, policies.scheduler.type, policies.source.type
+    loop, scheduler, source = kernel.main_loop, policies.scheduler.type, policies.source
     preamble = "".join(f'#include "{header}"\n' for header in policies.device_headers(loop))
     config = [
         f"using ElementA = {DTYPES[spec.a_dtype].cuda};",
@@ -74,7 +74,7 @@ def kernel_code(
         constants("int", kTileM=kernel.tile_m, kTileN=kernel.tile_n, kGroups=len(spec.outputs)),
         constants("bool", kAKMajor=spec.a.k_major, kBKMajor=spec.weights[0].k_major),
         f"using Scheduler = byoc::{scheduler};",
-        f"using Source = byoc::{loop}::{source};",
+        f"using Source = {source.device_type(kernel)};",
     ]
     if kernel.uses_tma:
         config += _hopper_config(spec, kernel)
@@ -83,14 +83,15 @@ def kernel_code(
             preamble = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n" + preamble
     elif loop == "multistage":
         config += _multistage_config(spec, kernel)
-    body = "\n".join([preamble, struct("Config", config), epilogue_struct(spec)])
+    parts = [preamble, *source.definitions(), struct("Config", config), epilogue_struct(spec)]
+    body = "\n".join(parts)
     tile = f"{kernel.schedule}_{kernel.tile_m}x{kernel.tile_n}"
     name = f"{policies.name}_{tile}_{cache.digest(body)[:12]}"
     shape = fields(
         tma=kernel.uses_tma,
         tile_m=kernel.tile_m,
         tile_n=kernel.tile_n,
-        threads=kernel.threads(spec),
+        threads=source.threads(kernel, spec),
         stage_bytes=kernel.stage_bytes(spec),
         other_shared_bytes=kernel.other_shared_bytes(spec),
         element_bytes=spec.element_bytes,
@@ -106,7 +107,7 @@ def kernel_code(
     return DeviceCode(
         name,
         f"{body}\nBYOC_{loop.upper()}_GEMM({name}, Config, Epilogue)\n",
-        f"byoc::Kernel<byoc::{scheduler}, byoc::{source}> {name}("
+        f"byoc::Kernel<byoc::{scheduler}, {source.host_type()}> {name}("
         f'"{name}", {name}_image, "{arch}",\n    {shape});',
         (name,),
     )

@@ -6,7 +6,8 @@ include/byoc/gemm/policies.cuh states what a kernel asks of each, and launch.h w
 from dataclasses import dataclass
 
 from ..cpp import fields
-from .kernels import Choice
+from .kernels import Choice, Kernel
+from .spec import GemmSpec
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,22 @@ class Source:
     folder: str
     argument: str | None = None
 
+    def headers(self, name: str) -> list[str]:
+        return [f"{self.folder}/{name}"]
+
+    def host_type(self) -> str:
+        return f"byoc::{self.type}"
+
+    def device_type(self, kernel: Kernel) -> str:
+        return f"byoc::{kernel.main_loop}::{self.type}"
+
+    def definitions(self) -> list[str]:
+        """What `device_type` needs in front."""
+        return []
+
+    def threads(self, kernel: Kernel, spec: GemmSpec) -> int:
+        return kernel.threads(spec)
+
 
 BANDED = _Banded("Banded", "byoc/gemm/banded")
 DENSE = Source("Dense", "byoc/gemm/dense")
@@ -55,12 +72,12 @@ class Policies:
         return [
             f"byoc/gemm/{main_loop}.cuh",
             f"{self.scheduler.folder}/scheduler.cuh",
-            f"{self.source.folder}/{main_loop}.cuh",
+            *self.source.headers(f"{main_loop}.cuh"),
         ]
 
     def host_headers(self) -> list[str]:
-        folders = ("byoc/gemm", self.scheduler.folder, self.source.folder)
-        return [f"{folder}/launch.h" for folder in folders]
+        own = ["byoc/gemm/launch.h", f"{self.scheduler.folder}/launch.h"]
+        return [*own, *self.source.headers("launch.h")]
 
 
 PLAIN = Policies()

@@ -62,7 +62,7 @@ CASES = [*DTYPES.items(), ("two_a_byte", "bfloat16"), ("int8", "float16"), ("gpt
 @pytest.mark.parametrize("target", ["cpu", "simulated", GPU])
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_each_weight_is_decoded_exactly(name, dtype, target):
-    """Each row picks one column of the weights. The many rows of a second input expand them."""
+    """Each row picks one column of the weights. A second input has many rows."""
     n, k, m = 37, 160 if target else 672, 4 if dtype == "float32" else 16
     weight, eye = FORMATS[name](RNG(0), n, k, dtype), np.eye(k, dtype=dtype)
     many = [] if target == "simulated" else [eye]
@@ -70,7 +70,7 @@ def test_each_weight_is_decoded_exactly(name, dtype, target):
     mod = module(
         lambda *xs: tuple(linear(x, of_constants(weight)) for x in xs), *shapes, dtype=dtype
     )
-    assert [spec.expands for spec in specs_of(mod)] == [False, True][: len(shapes)]
+    assert [spec.takes_many_rows for spec in specs_of(mod)] == [False, True][: len(shapes)]
     # The dense kernel takes fp32 apart, and drops the product of the low parts.
     tolerance = 1e-6 * (dtype == "float32")
     with runner_of(mod, target) as runner:
@@ -111,35 +111,35 @@ def check_form(name, m, k, dtype, target, sizes=({},)):
 @pytest.mark.parametrize(
     ("name", "m", "k", "dtype"),
     [
-        ("residual", 19, 1184, "float16"),
+        ("residual", 13, 1184, "float16"),
         ("gated", 1, 1024, "bfloat16"),
         ("halves", 1, 96, "float32"),
         ("shared", 7, 96, "float16"),
     ],
 )
 def test_regions_have_the_forms_of_dense_ones(name, m, k, dtype, target):
-    assert not check_form(name, m, k, dtype, target).expands
+    assert not check_form(name, m, k, dtype, target).takes_many_rows
 
 
 @pytest.mark.parametrize("target", ["cpu", GPU])
 @pytest.mark.parametrize(
     ("name", "dtype"), [("gated", "bfloat16"), ("halves", "float32"), ("shared", "float16")]
 )
-def test_many_rows_expand_each_weight(name, dtype, target):
-    assert check_form(name, 70, 608, dtype, target).expands
+def test_many_rows_have_those_forms_too(name, dtype, target):
+    assert check_form(name, 70, 608, dtype, target).takes_many_rows
 
 
 @pytest.mark.parametrize("target", ["cpu", GPU])
 def test_open_rows_take_both_ways(target):
-    sizes = [{"m": m} for m in (1, 3, 9, 16, 27, 33, 130)]
+    sizes = [{"m": m} for m in (1, 3, 9, 16, 17, 33, 130, 1100)]
     spec = check_form("residual", "m", 4256, "float16", target, sizes)
-    assert "in registers up to 32 rows" in spec.describe()
+    assert spec.few_rows == 16 and spec.takes_many_rows
 
 
 @pytest.mark.parametrize("target", ["cpu", GPU])
-def test_an_odd_depth_is_expanded(target):
+def test_an_odd_depth_takes_the_way_of_many_rows(target):
     spec = check(linear, [int8(RNG(0), 21, 77, "float16")], [(2, 77)], "float16", target)
-    assert "expanded for each call" in spec.describe()
+    assert not spec.few_rows
 
 
 def test_constants_and_parameters_stay_packed():

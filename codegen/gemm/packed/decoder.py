@@ -15,6 +15,7 @@ from ...expr.indices import Atom, Axis, Given, Index, Quotient
 from ...pointwise.spec import Access
 from .runs import Run, fits, whole_numbers
 
+_SECTOR_BYTES = 32
 _PAIRED = ("add", "subtract", "multiply")
 # The bits of the number from which on a type counts in ones.
 _COUNTING_FROM = {"float16": 0x6400, "bfloat16": 0x4300}
@@ -28,6 +29,17 @@ class _Bits(NamedTuple):
     width: int
 
 
+def _is_across_lines(access: Access, run: Run) -> bool:
+    """Whether the next line's words are nearer than the next run's."""
+
+    def stride(axis: Axis) -> int:
+        terms = access.index.terms
+        return max(abs(factor.factor) for atom, factor in terms if axis in Index.of(atom).atoms())
+
+    is_indexed = {run.line, run.run} <= set(access.index.atoms())
+    return is_indexed and stride(run.line) < stride(run.run)
+
+
 class Decoder:
     """`packed` are the tensors in the order of the kernel's parameters."""
 
@@ -38,32 +50,37 @@ class Decoder:
         self._scalars: dict[int, str] = {}
         self._fetched: dict[int, _Bits] = {}
         self._loads: list[str] = []
+        self._prefetches: list[str] = []
         self._lines: list[str] = []
+        self._across_lines = False
         self.words = 0
         self.checks = any(self._steps[number].op == "checked" for number in run.needed())
         self._plan_loads()
 
-    def _index(self, index: Index, args: Sequence[int] = ()) -> str:
-        def atom(atom: Atom) -> str:
-            if isinstance(atom, Axis):
-                return "line" if atom == self._run.line else "run"
-            if isinstance(atom, Given):
-                return f"unsigned({self._scalar(args[atom.number])})"
-            inner = self._index(atom.index, args)
-            return f"({inner} / {atom.divisor})" if isinstance(atom, Quotient) else inner
+    def _atom(self, atom: Atom, args: Sequence[int]) -> str:
+        if isinstance(atom, Axis):
+            return "line" if atom == self._run.line else "run"
+        if isinstance(atom, Given):
+            return f"unsigned({self._scalar(args[atom.number])})"
+        inner = self._index(atom.index, args)
+        return f"({inner} / {atom.divisor})" if isinstance(atom, Quotient) else inner
 
-        terms = (f"{atom(own)} * {factor} + " for own, factor in index.terms)
-        return f"unsigned({''.join(terms)}{index.offset})"
+    def _sum(self, index: Index, args: Sequence[int], kind: str) -> str:
+        terms = (f"{kind}({self._atom(atom, args)}) * {factor} + " for atom, factor in index.terms)
+        return f"{kind}({''.join(terms)}{index.offset})"
+
+    def _index(self, index: Index, args: Sequence[int] = ()) -> str:
+        return self._sum(index, args, "unsigned")
 
     def _inside(self, access: Access, args: Sequence[int] = ()) -> str:
         tests = (f"{self._index(guard.index, args)} < {guard.extent}" for guard in access.guards)
         return " && ".join(tests)
 
     def _address(self, access: Access, dtype: str, args: Sequence[int] = ()) -> str:
-        tensor = f"p.packed.at[{self._packed.index(access.tensor)}]"
-        return f"static_cast<const {DTYPES[dtype].cuda}*>({tensor}) + " + self._index(
-            access.index, args
-        )
+        """What cannot wrap lets the compiler reach neighbouring lines by constant offsets."""
+        tensor = f"t.at[{self._packed.index(access.tensor)}]"
+        offset = self._sum(access.index, args, "unsigned" if args else "int64_t")
+        return f"static_cast<const {DTYPES[dtype].cuda}*>({tensor}) + {offset}"
 
     def _plan_loads(self) -> None:
         """What differs from run to run and from line to line is fetched, in aligned vectors."""
@@ -76,8 +93,11 @@ class Decoder:
                 if access.axes() == {run.line, run.run}:
                     start = Access(access.tensor, Index(access.index.terms), access.guards)
                     groups[start, step.dtype][access.index.offset.factor] = number
+        most = 0
         for (start, dtype), loads in groups.items():
-            size = DTYPES[dtype].bytes
+            size, sector = DTYPES[dtype].bytes, -_SECTOR_BYTES
+            if size * len(loads) > most:
+                most, self._across_lines = size * len(loads), _is_across_lines(start, run)
             widest = math.gcd(16 // size, *(factor.factor for _, factor in start.index.terms))
             for first, number in sorted(loads.items()):
                 if number in self._fetched:
@@ -91,6 +111,9 @@ class Decoder:
                 address = self._address(run.access(number), dtype)
                 test = f"if ({self._inside(start)}) " if start.guards else ""
                 self._loads.append(f"{test}load_words<{count}>(raw.at + {self.words}, {address});")
+                if first * size >= sector + _SECTOR_BYTES:
+                    sector = first * size
+                    self._prefetches.append(f"{test}prefetch_words({address});")
                 self.words += -(-count * size // 4)
 
     def _named(self, kind: str, text: str) -> str:
@@ -217,7 +240,7 @@ class Decoder:
         return self._joined(self._scalar(a), self._scalar(b))
 
     def members(self) -> list[str]:
-        """Of a struct that gemm/packed.cuh takes as a weight."""
+        """Of a struct that gemm/packed/words.cuh describes."""
         run, results = self._run, self._run.results
         if run.dtype in _COUNTING_FROM and len(results) > 1:
             words = list(map(self._pair, results[::2], results[1::2]))
@@ -225,11 +248,15 @@ class Decoder:
         else:
             elements = [f"{self._type}({self._scalar(number)})" for number in results]
             value = f"Run::Elements{{{braces(elements)}}}"
-        place = "const Params& p, unsigned line, unsigned run"
+        place = "const Tensors& t, int line, int run"
         return [
             constants("int", kLines=run.line.extent, kRuns=run.run.extent),
+            constants("bool", kAcrossLines=self._across_lines),
             f"using Run = byoc::Vector<{self._type}, {len(results)}>;",
             f"using Raw = Words<{max(self.words, 1)}>;",
+            f"BYOC_DEVICE static void prefetch({place}) {{",
+            *(f"  {line}" for line in self._prefetches),
+            "}",
             f"BYOC_DEVICE static Raw fetch({place}) {{",
             *(f"  {line}" for line in ("Raw raw{};", *self._loads, "return raw;")),
             "}",

@@ -13,7 +13,6 @@ from ..spec import GemmSpec
 
 _MAX_PACKED = 24  # as in gemm/packed/params.h
 _LARGEST_INDEX = (1 << 31) - (1 << 16)
-_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -38,32 +37,22 @@ class PackedSpec(Spec):
         return [tensor for tensor in dict.fromkeys(read) if tensor is not None]
 
     @property
-    def most_register_rows(self) -> int:
-        return 64 // self.gemm.element_bytes
+    def most_few_rows(self) -> int:
+        return 16
 
     @property
-    def register_rows(self) -> int:
-        """Up to so many rows, the weights exist only in registers. Each tile of rows decodes."""
+    def few_rows(self) -> int:
+        """Up to so many rows, the weights go from registers straight to the tensor cores."""
         gemm = self.gemm
         aligned = gemm.k.factor % 8 == gemm.a.leading.factor % 8 == 0
-        most = self.most_register_rows
+        most = self.most_few_rows
         suits = aligned and gemm.a.k_major and gemm.batch == ONE
         return most if suits and (gemm.m.symbols or gemm.m.factor <= most) else 0
 
     @property
-    def expands(self) -> bool:
-        """Whether some calls write the dense weights to a workspace."""
-        return bool(self.gemm.m.symbols) or not self.register_rows
-
-    def dense_offsets(self) -> list[int]:
-        """Of each weight in the workspace, and of its end."""
-        offsets = [0]
-        for tensor in self.dense:
-            offsets.append(offsets[-1] + -(-tensor.byte_count() // _ALIGNMENT) * _ALIGNMENT)
-        return offsets
-
-    def spare_bytes(self) -> int:
-        return self.dense_offsets()[-1] if self.expands else 0
+    def takes_many_rows(self) -> bool:
+        """Whether some calls decode the weights into the stages of the dense GEMM."""
+        return bool(self.gemm.m.symbols) or not self.few_rows
 
     def with_tf32(self) -> "PackedSpec":
         return replace(self, gemm=self.gemm.with_tf32())
@@ -88,7 +77,4 @@ class PackedSpec(Spec):
     def describe(self) -> str:
         stored = sum(self.tensors[number].byte_count() for number in self.packed)
         bits = 8 * stored / sum(product(tensor.shape).factor for tensor in self.dense)
-        rows = self.register_rows
-        where = f"in registers up to {rows} rows" if self.expands else "in registers"
-        how = f"decoded {where}" if rows else "expanded for each call"
-        return f"{self.gemm.describe()}; weights of {bits:.3g} bits, {how}"
+        return f"{self.gemm.describe()}; weights of {bits:.3g} bits"

@@ -95,7 +95,7 @@ def check(layer, x, wanted, **options):
     assert error.norm() < torch.finfo(x.dtype).eps * 2 * wanted.float().norm().cpu()
     ((mod, _),) = built.summary.modules
     (spec,) = pipeline.partitioned(mod, Options()).specs().values()
-    assert isinstance(spec, PackedSpec) and not spec.expands
+    assert isinstance(spec, PackedSpec) and not spec.takes_many_rows
 
 
 @pytest.mark.parametrize("frozen", [False, True])

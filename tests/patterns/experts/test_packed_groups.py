@@ -88,7 +88,7 @@ OTHERS = [(name, 11, 4, 24, 96, "float16", "gated") for name in FORMATS]
 def test_few_rows_decode_in_registers(target, case):
     mod, dense = sorted_rows(*case)
     spec = only_spec(mod)
-    assert isinstance(spec, PackedGroupsSpec) and not spec.expands
+    assert isinstance(spec, PackedGroupsSpec) and not spec.takes_many_rows
     assert spec.gemm.products == 1 + (case[-1] == "gated")
     assert spec_from_json(to_json(spec)) == spec
     checked_partition(mod)
@@ -99,17 +99,17 @@ def test_few_rows_decode_in_registers(target, case):
 @pytest.mark.parametrize("target", ["cpu", GPU])
 def test_open_rows_take_both_ways(target):
     mod, dense = sorted_rows("two_a_byte", "rows", 4, 48, 96, "bfloat16", "gated")
-    assert "in registers up to 128 rows" in only_spec(mod).describe()
+    assert only_spec(mod).few_rows == 64
     with runner_of(mod, target) as runner:
-        for rows in (0, 1, 17, 128, 129, 700):
+        for rows in (0, 1, 17, 64, 65, 700):
             check(runner, rows, dense, "bfloat16", "gated")
 
 
 @pytest.mark.parametrize("target", ["cpu", "simulated", GPU])
-def test_rows_that_pick_their_groups_never_expand(target):
+def test_rows_that_pick_their_groups_are_always_few(target):
     build, dense = experts("two_a_byte", 5, 40, 64, "float16")
     mod = module(lambda x, groups: picked(x, build(), groups), ("rows", 64), ("rows", "int64"))
-    assert not only_spec(mod).expands
+    assert not only_spec(mod).takes_many_rows
     rng = np.random.default_rng(0)
     x, groups = rng.normal(size=(7, 64)).astype("float16"), rng.integers(0, 5, 7)
     with runner_of(mod, target) as runner:

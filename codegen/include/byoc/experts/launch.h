@@ -13,7 +13,7 @@ struct GroupedRows {
   template <class P>
   void describe(const Matrices& matrices, P& p) const {
     Dense().describe(matrices, p);
-    p.source = {p.depth_tiles, int(matrices.problem.n[0])};
+    static_cast<Params&>(p.source) = {p.depth_tiles, int(matrices.problem.n[0])};
   }
 };
 

@@ -10,14 +10,14 @@ namespace {
 template <class Scheduler>
 void multiply_packed(const Call& call, PlainKernel& kernel, const PackedShape& shape,
                      const Problem& problem, const packed::Tensors& tensors,
-                     const Scheduler& groups, int tile_n) {
+                     const Scheduler& groups) {
   if (problem.m == 0) return;
   struct {
     typename Scheduler::Params scheduler;
     int tiles, whole_tiles, cluster;
   } order;
   KernelShape tile{};
-  tile.tile_m = shape.tile_m, tile.tile_n = tile_n;
+  tile.tile_m = shape.tile_m, tile.tile_n = shape.tile_n;
   groups.order(call, problem, tile, order);
   launch_packed(call, kernel, shape, problem, tensors, order.tiles, &order.scheduler);
 }

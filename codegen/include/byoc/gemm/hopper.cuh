@@ -32,6 +32,10 @@ struct RingPosition {
   BYOC_DEVICE void advance(int stages) {
     if (++stage == stages) stage = 0, phase ^= 1;
   }
+  // By less than a whole round.
+  BYOC_DEVICE void advance(int stages, int count) {
+    if ((stage += count) >= stages) stage -= stages, phase ^= 1;
+  }
   BYOC_DEVICE void skip(int count, int stages) {
     phase ^= (stage + count) / stages & 1;
     stage = (stage + count) % stages;
@@ -59,7 +63,7 @@ struct Block {
     if (cute::elect_one_sync()) {
 #pragma unroll 1
       for (int map = warp; map < T::kFirstEdgeMap; map += kWarps) {
-        if (map == 0 && T::kCopiers) continue;
+        if (map == 0 ? T::kCopiers : map < T::kFirstOutputMap && T::kDecoders) continue;
         if (map < T::kFirstOutputMap ? p.k > 0 : p.tma_store[map - T::kFirstOutputMap]) {
           cute::prefetch_tma_descriptor(
               reinterpret_cast<const cute::TmaDescriptor*>(maps.at + map));
@@ -67,9 +71,9 @@ struct Block {
       }
 #pragma unroll 1
       for (int stage = warp; stage < p.stages; stage += kWarps) {
-        barriers.full[stage].init(1 + T::kCopiers);
+        barriers.full[stage].init(1 + T::kCopiers + (T::kDecoders ? 4 : 0));
         barriers.empty[stage].init(T::kTeams * 4 * (p.multicast ? 2 : 1));
-        if constexpr (T::kExact) barriers.prepared[stage].init(kPreparingWarps);
+        if constexpr (T::kPrepares) barriers.prepared[stage].init(kPreparingWarps);
       }
       if (warp == kWarps - 1) SplitSum<T>(p, barriers.sums).prepare();
       cutlass::arch::fence_barrier_init();
@@ -193,7 +197,7 @@ struct Block {
     auto run_to = [&](int last) {
 #pragma unroll 1
       for (; k < last; ++k, ring.advance(p.stages)) {
-        (T::kExact ? barriers.prepared[ring.stage] : barriers.full[ring.stage]).wait(ring.phase);
+        (T::kPrepares ? barriers.prepared[ring.stage] : barriers.full[ring.stage]).wait(ring.phase);
         if constexpr (T::kCopiers > 0) cutlass::arch::fence_view_async_shared();
         const uint32_t stage = base + ring.stage * T::kStageBytes;
         if constexpr (T::kExact) {
@@ -266,7 +270,9 @@ BYOC_DEVICE void gemm(const typename T::Maps& maps, const typename T::Params& p,
   const bool splits = queue.ends_in_a_split();
   if (warp >= kProducerWarp) {
     if constexpr (T::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<T::kProducerRegisters>();
-    if (warp == kProducerWarp) {
+    if constexpr (T::kDecoders > 0) {
+      T::Source::produce(block, queue, warp - kProducerWarp);
+    } else if (warp == kProducerWarp) {
       block.produce(queue);
     } else {
       block.wait_for_barriers();

@@ -11,7 +11,7 @@ namespace byoc::multistage {
 // One matrix's share of a stage: `Extent` of M or N by 128 bytes of K, in its own major order.
 template <class Element, int Extent, bool KMajor, int Threads>
 struct Panel {
-  static constexpr int kSize = sizeof(Element);
+  static constexpr int kSize = sizeof(Element), kThreads = Threads;
   static constexpr int kDepth = kDepthBytes / kSize;
   static constexpr int kLines = KMajor ? Extent : kDepth;
   static constexpr int kLineBytes = KMajor ? kDepthBytes : Extent * kSize;
@@ -209,8 +209,9 @@ struct Kernel {
         a.load(stage, ahead);
 #pragma unroll
         for (int i = 0; i < kProducts; ++i) {
-          Source::template load_right<PanelB>(p, stage + PanelA::kBytes + i * PanelB::kBytes, b[i],
-                                              b_offset[i], tile.column, p.n[tile.group], ahead);
+          Source::template load_right<PanelB>(p, stage + PanelA::kBytes + i * PanelB::kBytes,
+                                              tile.group * kProducts + i, b_offset[i], tile.column,
+                                              p.n[tile.group], ahead);
         }
       }
       cute::cp_async_fence();

@@ -1,8 +1,7 @@
-// The kernels of weights that are expressions of packed tensors.
+// A GEMM of few rows, whose weights are expressions of packed tensors.
 //
-// A weight is a generated struct of `kLines` lines, each `kRuns` runs along K. `fetch` loads a
-// run's words, and `decode` makes its values of them. Any layout will do, so nothing passes through
-// shared memory: a thread fetches its next runs while it decodes the present ones.
+// The weights go from a thread's registers straight to the tensor cores, so any layout will do.
+// A block has some strips of 16 lines, and its warps share K.
 #pragma once
 
 #include "byoc/gemm/epilogue.cuh"
@@ -10,72 +9,110 @@
 
 namespace byoc::packed {
 
-// A lane's two of 16 lines. One past the end repeats the last, and reaches no result.
-template <class Weight>
-struct Half {
-  unsigned top, bottom;
-  typename Weight::Raw of_top, of_bottom;
+// A lane's two lines of each strip. One past the end repeats the last, and reaches no result.
+template <class Weight, int Count, bool AllInside>
+struct Strips {
+  int first;
+  typename Weight::Raw raw[2 * Count];
 
-  BYOC_DEVICE explicit Half(int first)
-      : top(min(first + int(threadIdx.x % 32 / 4), Weight::kLines - 1)),
-        bottom(min(int(top) + 8, Weight::kLines - 1)) {}
+  BYOC_DEVICE explicit Strips(int line) : first(line + threadIdx.x % 32 / 4) {}
 
-  BYOC_DEVICE void fetch(const Params& p, int run) {
-    of_top = Weight::fetch(p, top, run), of_bottom = Weight::fetch(p, bottom, run);
+  BYOC_DEVICE int line(int i) const {
+    return AllInside ? first + 8 * i : min(first + 8 * i, Weight::kLines - 1);
   }
 
-  template <class Sums>
-  BYOC_DEVICE void add_to(Sums& sums, int half, const Params& p, int run, bool inside) const {
-    auto upper = Weight::decode(p, top, run, of_top);
-    auto lower = Weight::decode(p, bottom, run, of_bottom);
-    if (!inside) upper = lower = {};
-    sums.add(half, upper, lower);
+  BYOC_DEVICE void prefetch(const Tensors& t, int run) const {
+#pragma unroll
+    for (int i = 0; i < 2 * Count; ++i) Weight::prefetch(t, line(i), run);
+  }
+
+  BYOC_DEVICE void fetch(const Tensors& t, int run) {
+#pragma unroll
+    for (int i = 0; i < 2 * Count; ++i) raw[i] = Weight::fetch(t, line(i), run);
+  }
+
+  // Each strip's registers take its `next` run as soon as they are free.
+  template <bool HasNext, class Sums>
+  BYOC_DEVICE void add_to(Sums& sums, int first_strip, const Tensors& t, int run, bool inside,
+                          int next) {
+#pragma unroll
+    for (int i = 0; i < 2 * Count; i += 2) {
+      auto top = Weight::decode(t, line(i), run, raw[i]);
+      auto bottom = Weight::decode(t, line(i + 1), run, raw[i + 1]);
+      if constexpr (HasNext) {
+        raw[i] = Weight::fetch(t, line(i), next), raw[i + 1] = Weight::fetch(t, line(i + 1), next);
+      }
+      if (!inside) top = bottom = {};
+      sums.add(first_strip + i / 2, top, bottom);
+    }
   }
 };
 
-// The halves are 32 columns of one product, or the same 16 of a gated pair. The warps share K.
-template <class Config, class First, class Second>
-BYOC_DEVICE void sum_tile(const Params& p, int first_row, int first_line, int second_line,
-                          float (&to)[Config::kTileM][kPitch]) {
+template <class Config>
+using WarpSums = StoredSums<Config::kTileM, Config::kStrips>;
+
+template <class Config>
+BYOC_DEVICE WarpSums<Config>* sums_of_warps() {
+  extern __shared__ float stored_sums[];
+  return reinterpret_cast<WarpSums<Config>*>(stored_sums);
+}
+
+// A gated pair has half of the strips each, with the same lines.
+template <class Config, int Products, class First, class Second = First>
+BYOC_DEVICE void sum_tile(const Params& p, int first_row, int line) {
   constexpr int kRuns = First::kRuns, kStride = 4 * Config::kWarps;
+  constexpr int kEach = Config::kStrips / Products, kAhead = Config::kAhead * kStride;
   auto own = [](int start) { return min(start + int(threadIdx.x % 4), kRuns - 1); };
-  Sums<typename Config::Element, Config::kTileM, Config::kRun> sums;
-  Half<First> next_first(first_line);
-  Half<Second> next_second(second_line);
-  int start = 4 * __shfl_sync(~0u, threadIdx.x / 32, 0);
-  wait_for_earlier_kernels();
-  next_first.fetch(p, own(start)), next_second.fetch(p, own(start));
+  Sums<typename Config::Element, Config::kTileM, Config::kStrips, Config::kRun> sums;
+  Strips<First, kEach, Config::kWholeTiles> first(line);
+  Strips<Second, kEach, Config::kWholeTiles> second(line);
+  auto prefetch = [&](int start) {
+    first.prefetch(p.packed, own(start));
+    if constexpr (Products == 2) second.prefetch(p.packed, own(start));
+  };
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 #pragma unroll 1
-  for (; start < kRuns; start += kStride) {
+  for (int start = 4 * warp; start < min(kAhead, kRuns); start += kStride) prefetch(start);
+  wait_for_earlier_kernels();
+  auto add = [&](int start, auto has_next) {
+    constexpr bool kHasNext = decltype(has_next)::value;
     const bool inside = kRuns % 4 == 0 || start + int(threadIdx.x % 4) < kRuns;
-    const auto first = next_first;
-    const auto second = next_second;
-    sums.load(p, first_row, own(start), inside);
-    if (start + kStride < kRuns) {
-      next_first.fetch(p, own(start + kStride)), next_second.fetch(p, own(start + kStride));
+    const int run = own(start), next = own(start + kStride);
+    sums.load(p, first_row, run, inside);
+    first.template add_to<kHasNext>(sums, 0, p.packed, run, inside, next);
+    if constexpr (Products == 2) {
+      second.template add_to<kHasNext>(sums, kEach, p.packed, run, inside, next);
     }
-    first.add_to(sums, 0, p, own(start), inside);
-    second.add_to(sums, 1, p, own(start), inside);
+  };
+  if (int start = 4 * warp; start < kRuns) {
+    first.fetch(p.packed, own(start));
+    if constexpr (Products == 2) second.fetch(p.packed, own(start));
+#pragma unroll 1
+    for (; start + kStride < kRuns; start += kStride) {
+      if (kAhead > kStride && start + kAhead < kRuns) prefetch(start + kAhead);
+      add(start, std::true_type());
+    }
+    add(start, std::false_type());
   }
-  sums.store(to);
+  sums.store(sums_of_warps<Config>()[warp]);
 }
 
 // The weights are a gated pair, or one for each output.
 template <class Config, class Epilogue, class First, class... Others>
-BYOC_DEVICE Tile sum_own_tile(const Params& p, int first_row, int index,
-                              float (&to)[Config::kTileM][kPitch]) {
+BYOC_DEVICE Tile sum_own_tile(const Params& p, int first_row, int index) {
+  constexpr int kTileN = 16 * Config::kStrips / Epilogue::kProducts;
   Tile tile{};
+  tile.column = kTileN * index;
   if constexpr (Epilogue::kProducts == 2) {
-    tile.column = 16 * index;
-    sum_tile<Config, First, Others...>(p, first_row, tile.column, tile.column, to);
+    sum_tile<Config, 2, First, Others...>(p, first_row, tile.column);
   } else {
     if constexpr (sizeof...(Others) > 0) {
-      if (const int rest = index - (First::kLines + 31) / 32; rest >= 0) {
-        return sum_own_tile<Config, Epilogue, Others...>(p, first_row, rest, to);
+      if (const int rest = index - (First::kLines + kTileN - 1) / kTileN; rest >= 0) {
+        return sum_own_tile<Config, Epilogue, Others...>(p, first_row, rest);
       }
     }
-    tile.group = Config::kGroups - 1 - sizeof...(Others), tile.column = 32 * index;
-    sum_tile<Config, First, First>(p, first_row, tile.column, tile.column + 16, to);
+    tile.group = Config::kGroups - 1 - sizeof...(Others);
+    sum_tile<Config, 1, First>(p, first_row, tile.column);
   }
   return tile;
 }
@@ -83,13 +120,14 @@ BYOC_DEVICE Tile sum_own_tile(const Params& p, int first_row, int index,
 // Adds up the warps' sums, and stores the rows ahead of `end`.
 template <class Config, class Epilogue>
 BYOC_DEVICE void finish_tile(const Params& p, const Operand* operands, const Tile& tile,
-                             int first_row, int end,
-                             const float (&sums)[Config::kWarps][Config::kTileM][kPitch]) {
-  constexpr int kProducts = Epilogue::kProducts, kTileN = 32 / kProducts;
+                             int first_row, int end) {
+  constexpr int kProducts = Epilogue::kProducts, kTileN = 16 * Config::kStrips / kProducts;
+  const WarpSums<Config>* sums = sums_of_warps<Config>();
+  const int count = min(Config::kTileM, end - first_row) * kTileN;
   __syncthreads();
-  const int column = threadIdx.x % kTileN, rows = min(Config::kTileM, end - first_row);
-#pragma unroll 1
-  for (int row = threadIdx.x / kTileN; row < rows; row += 32 * Config::kWarps / kTileN) {
+#pragma unroll 2
+  for (int at = threadIdx.x; at < count; at += 32 * Config::kWarps) {
+    const int row = at / kTileN, column = at % kTileN;
     float products[kProducts] = {};
 #pragma unroll
     for (int i = 0; i < kProducts * Config::kWarps; ++i) {
@@ -102,48 +140,18 @@ BYOC_DEVICE void finish_tile(const Params& p, const Operand* operands, const Til
 template <class Config, class Epilogue, class... Weights>
 BYOC_DEVICE void gemm(const Params& p, const Operand* operands) {
   constexpr int kTileM = Config::kTileM;
-  __shared__ float sums[Config::kWarps][kTileM][kPitch];
   // Neighbouring blocks take other rows of the same weights, and find those in L2.
   const int row_tiles = (p.m + kTileM - 1) / kTileM, first_row = blockIdx.x % row_tiles * kTileM;
-  const Tile tile = sum_own_tile<Config, Epilogue, Weights...>(
-      p, first_row, blockIdx.x / row_tiles, sums[threadIdx.x / 32]);
-  finish_tile<Config, Epilogue>(p, operands, tile, first_row, p.m, sums);
-}
-
-// Writes the dense weights. A warp takes eight runs of 16 lines, so either may be contiguous.
-template <class Weight, class... Others>
-BYOC_DEVICE void expand(const Params& p, void* const* out, unsigned block) {
-  constexpr int kAlong = (Weight::kRuns + kExpandRuns - 1) / kExpandRuns;
-  constexpr int kBlocks = (Weight::kLines + kExpandLines - 1) / kExpandLines * kAlong;
-  if constexpr (sizeof...(Others) > 0) {
-    if (block >= kBlocks) return expand<Others...>(p, out + 1, block - kBlocks);
-  }
-  const int run = block % kAlong * kExpandRuns + threadIdx.x / 32 * 8 + threadIdx.x % 8;
-  const int first = block / kAlong * kExpandLines + threadIdx.x % 32 / 8;
-  auto line = [&](int i) { return min(first + 4 * i, Weight::kLines - 1); };
-  wait_for_earlier_kernels();
-  if (run >= Weight::kRuns) return;
-  typename Weight::Raw raw[kExpandLines / 4];
-#pragma unroll
-  for (int i = 0; i < kExpandLines / 4; ++i) raw[i] = Weight::fetch(p, line(i), run);
-#pragma unroll
-  for (int i = 0; i < kExpandLines / 4; ++i) {
-    auto* to = static_cast<typename Weight::Run*>(*out) + line(i) * Weight::kRuns + run;
-    if (first + 4 * i < Weight::kLines) *to = Weight::decode(p, line(i), run, raw[i]);
-  }
+  const Tile tile =
+      sum_own_tile<Config, Epilogue, Weights...>(p, first_row, blockIdx.x / row_tiles);
+  finish_tile<Config, Epilogue>(p, operands, tile, first_row, p.m);
 }
 
 }  // namespace byoc::packed
 
 #define BYOC_PACKED(name, Config, Epilogue, ...)                                           \
-  extern "C" __global__ void __launch_bounds__(32 * Config::kWarps, 16 / Config::kWarps)   \
+  extern "C" __global__ void __launch_bounds__(32 * Config::kWarps, Config::kResident)     \
       name(const __grid_constant__ byoc::packed::Params params,                            \
            const __grid_constant__ byoc::OperandsOf<Epilogue, Config::kGroups> operands) { \
     byoc::packed::gemm<Config, Epilogue, __VA_ARGS__>(params, operands.at);                \
-  }
-
-#define BYOC_EXPAND(name, ...)                                               \
-  extern "C" __global__ void __launch_bounds__(byoc::packed::kExpandThreads) \
-      name(const __grid_constant__ byoc::packed::Params params) {            \
-    byoc::packed::expand<__VA_ARGS__>(params, params.out, blockIdx.x);       \
   }

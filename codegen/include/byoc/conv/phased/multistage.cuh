@@ -64,8 +64,9 @@ struct Phased : phased::Source {
   };
 
   template <class Panel, class Params>
-  BYOC_DEVICE static void load_right(const Params& p, uint8_t* smem, const Matrix& weight,
-                                     int64_t batch, int first, int columns, int depth_tile) {
+  BYOC_DEVICE static void load_right(const Params& p, uint8_t* smem, int number, int64_t batch,
+                                     int first, int columns, int depth_tile) {
+    const Matrix& weight = p.b[number];
     const PhasedWindow& window = p.source.window;
     const auto part = phased::Part::of(window, batch);
     const auto* origin = static_cast<const uint8_t*>(weight.data);

@@ -16,6 +16,7 @@ struct Matrices {
   const KernelShape& shape;
   Halved halved;
   CUtensorMap* maps;
+  bool decodes_right = false;  // the weights have no memory, and their batches count lines
 
   Matrix left() const {
     return describe(problem.a, problem.m, shape.a_k_major, shape.tile_m, halved.left, maps);
@@ -23,6 +24,10 @@ struct Matrices {
 
   void right(Matrix* weights) const {
     for (int i = 0; i < shape.weights(); ++i) {
+      if (decodes_right) {
+        weights[i].batch = index_map(problem.b[i], problem.k);
+        continue;
+      }
       weights[i] = describe(problem.b[i], problem.n[i / shape.products], shape.b_k_major,
                             shape.tile_n, halved.right, maps + 1 + i);
     }

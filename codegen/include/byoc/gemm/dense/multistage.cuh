@@ -25,9 +25,9 @@ struct Dense {
   };
 
   template <class Panel, class Params>
-  BYOC_DEVICE static void load_right(const Params& p, uint8_t* smem, const Matrix& weight,
-                                     int64_t offset, int first, int columns, int depth_tile) {
-    Panel::load(smem, weight, offset, first, columns, depth_tile, p.k);
+  BYOC_DEVICE static void load_right(const Params& p, uint8_t* smem, int weight, int64_t offset,
+                                     int first, int columns, int depth_tile) {
+    Panel::load(smem, p.b[weight], offset, first, columns, depth_tile, p.k);
   }
 };
 

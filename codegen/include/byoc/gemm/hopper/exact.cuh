@@ -47,7 +47,7 @@ struct ExactColumns {
       }
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (inside(pass)) put(stage + first + pass * kPassBytes, quads[pass]);
+        if (inside(pass)) put<false>(stage + first + pass * kPassBytes, quads[pass]);
       }
     } else {
       // A warp transposes a square in place, with a lane for each of its columns.
@@ -62,12 +62,21 @@ struct ExactColumns {
         __syncwarp();
 #pragma unroll
         for (int k = 0; k < 32; k += 4) {
-          put(at + swizzled_offset(lane, k * 4), {v[k], v[k + 1], v[k + 2], v[k + 3]});
+          put<true>(at + swizzled_offset(lane, k * 4), {v[k], v[k + 1], v[k + 2], v[k + 3]});
         }
       }
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
+  }
+
+  // `IsNew`: the stage does not hold the values at `at` yet.
+  template <bool IsNew>
+  BYOC_DEVICE static void put(uint8_t* at, float4 v) {
+    quad(at + kLow) = {low(v.x), low(v.y), low(v.z), low(v.w)};
+    if (IsNew || (isnan(v.x) | isnan(v.y) | isnan(v.z) | isnan(v.w))) {
+      quad(at + kHigh) = {quieted(v.x), quieted(v.y), quieted(v.z), quieted(v.w)};
+    }
   }
 
  private:
@@ -80,13 +89,6 @@ struct ExactColumns {
 
   // A NaN with nothing but low bits would be read as an infinity. A sum sets a high one.
   BYOC_DEVICE static float quieted(float value) { return __fadd_rn(value, 0.f); }
-
-  BYOC_DEVICE static void put(uint8_t* at, float4 v) {
-    quad(at + kLow) = {low(v.x), low(v.y), low(v.z), low(v.w)};
-    if (!kKMajor || (isnan(v.x) | isnan(v.y) | isnan(v.z) | isnan(v.w))) {
-      quad(at + kHigh) = {quieted(v.x), quieted(v.y), quieted(v.z), quieted(v.w)};
-    }
-  }
 };
 
 // Tensor cores round sums towards zero, so the high parts' products are summed for one stage only

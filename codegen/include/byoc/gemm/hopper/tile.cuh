@@ -20,6 +20,12 @@ constexpr bool kHasLoader = false;
 template <class Source>
 constexpr bool kHasLoader<Source, std::void_t<typename Source::template Loader<64, 32>>> = true;
 
+// The warp groups of a source that has a `produce` of its own.
+template <class Source, class = void>
+constexpr int kDecodersOf = 0;
+template <class Source>
+constexpr int kDecodersOf<Source, std::void_t<decltype(Source::kDecoders)>> = Source::kDecoders;
+
 // `Config` gives Atom, ElementA, kTileM, kTileN, kSchedule, kAKMajor, kBKMajor, kGroups,
 // Scheduler, Source, kExact (see exact.cuh) and kStoreColumns: the width of a TMA store.
 template <class Config, class EpilogueType>
@@ -39,13 +45,23 @@ struct Traits : Config {
   // The warp groups on one tile.
   static constexpr int kTeams = kSchedule != Schedule::kCooperative ? 1 : kTileM == 192 ? 3 : 2;
   static constexpr int kConsumers = kPingpong ? 2 : kTeams;
-  // setmaxnreg works on whole warp groups; one consumer has registers enough without it.
   static constexpr int kCopiers = kHasLoader<typename Config::Source> ? 96 : 0;
+  static constexpr int kDecoders = kDecodersOf<typename Config::Source>;
+  static constexpr bool kPrepares = kExact && !kDecoders;
   static_assert(!(kExact && kCopiers), "both need the warps beside the producer");
-  static constexpr int kThreads =
-      kConsumers * 128 + (kConsumers > 1 || kExact || kCopiers ? 128 : 32);
-  static constexpr int kProducerRegisters = kConsumers == 3 || kExact ? 56 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 152 : kExact ? 224 : 232;
+  // setmaxnreg works on whole warp groups; one consumer has registers enough without it.
+  static constexpr int kProducers = kDecoders                              ? kDecoders * 128
+                                    : kConsumers > 1 || kExact || kCopiers ? 128
+                                                                           : 32;
+  static constexpr int kThreads = kConsumers * 128 + kProducers;
+  static constexpr int kProducerRegisters = kDecoders                   ? (kDecoders > 1 ? 72 : 88)
+                                            : kConsumers == 3 || kExact ? 56
+                                                                        : 40;
+  static constexpr int kConsumerRegisters = kDecoders         ? (kDecoders > 1 ? 184 : 208)
+                                            : kConsumers == 3 ? 152
+                                            : kExact          ? 224
+                                                              : 232;
+  static_assert(!kDecoders || kConsumers == 1 || (kConsumers == 2 && kDecoders <= 2));
 
   // A warp group's accumulators: blocks of 64 rows, each `kWidth` columns wide per product.
   static constexpr int kBlocks = (kSwapped ? kTileN : kTileM / kTeams) / 64;

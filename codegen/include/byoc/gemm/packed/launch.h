@@ -1,7 +1,5 @@
-// The host side of the kernels of packed weights.
+// The host side of the kernel for few rows and packed weights.
 #pragma once
-
-#include <initializer_list>
 
 #include "byoc/gemm/packed/params.h"
 #include "byoc/gemm/problem.h"
@@ -11,8 +9,8 @@ namespace byoc {
 namespace {
 
 struct PackedShape {
-  int tile_m, tiles, warps;  // `tiles` along N, of all outputs
-  int operands;              // of all outputs
+  int tile_m, tile_n, warps;
+  int tiles, operands;  // along N, and of the epilogue; both of all outputs
 };
 
 // `scheduler` is a last argument, for a kernel that takes one.
@@ -35,25 +33,6 @@ inline void multiply_packed(const Call& call, PlainKernel& kernel, const PackedS
   if (problem.m == 0) return;
   const int64_t blocks = shape.tiles * ceil_div(problem.m, shape.tile_m);
   launch_packed(call, kernel, shape, problem, tensors, blocks);
-}
-
-struct DenseWeight {
-  void* data;
-  int lines;
-};
-
-inline void expand_packed(const Call& call, PlainKernel& kernel, int runs,
-                          std::initializer_list<DenseWeight> weights,
-                          const packed::Tensors& tensors) {
-  packed::Params p{tensors};
-  int64_t blocks = 0;
-  void** out = p.out;
-  for (const DenseWeight& weight : weights) {
-    *out++ = weight.data;
-    blocks += ceil_div(weight.lines, packed::kExpandLines) * ceil_div(runs, packed::kExpandRuns);
-  }
-  void* arguments[] = {&p};
-  kernel.launch(call, blocks, packed::kExpandThreads, 1, arguments);
 }
 
 }  // namespace

@@ -5,13 +5,11 @@
 
 namespace byoc::packed {
 
-// A block of the kernel that expands weights takes so many lines, and so many runs of each.
-constexpr int kExpandLines = 16, kExpandRuns = 64, kExpandThreads = 256;
-
 struct Tensors {
   const void* at[24];
 };
 
+// Of the kernel for few rows.
 struct Params {
   Tensors packed;
   void* out[kMaxWeights];

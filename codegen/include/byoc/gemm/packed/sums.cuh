@@ -1,16 +1,17 @@
-// A warp's sums, for two halves of 16 lines of the weights.
+// A warp's sums, for some strips of 16 lines of the weights.
 //
 // Lane l holds run l % 4 of lines l / 4 (`top`) and l / 4 + 8 (`bottom`). A product may take K in
 // any order, so a run goes to the tensor cores as it lies. A lane past K is not `inside`.
 #pragma once
 
-#include "byoc/gemm/packed/params.h"
 #include "byoc/gemm/packed/words.cuh"
 #include "byoc/sm80/half_mma.cuh"
 
 namespace byoc::packed {
 
-constexpr int kPitch = 36;  // of a row of sums in shared memory
+// In shared memory.
+template <int TileM, int Strips>
+using StoredSums = float[TileM][16 * Strips + 4];
 
 // A row past the end repeats the last.
 template <class Element, int Length>
@@ -19,11 +20,11 @@ BYOC_DEVICE Vector<Element, Length> run_of_row(const Params& p, int row, int run
   return inside ? Vector<Element, Length>::load(from + run * Length) : Vector<Element, Length>{};
 }
 
-template <class Element, int TileM, int Length>
+template <class Element, int TileM, int Strips, int Length>
 struct Sums {
   using Run = Vector<Element, Length>;
   using Pairs = Words<Length / 2>;
-  float sums[2][TileM / 8][4] = {};
+  float sums[Strips][TileM / 8][4] = {};
   Pairs x[TileM / 8];
 
   BYOC_DEVICE void load(const Params& p, int first_row, int run, bool inside) {
@@ -34,33 +35,34 @@ struct Sums {
     }
   }
 
-  BYOC_DEVICE void add(int half, const Run& top, const Run& bottom) {
+  BYOC_DEVICE void add(int strip, const Run& top, const Run& bottom) {
     const auto upper = bit_cast<Pairs>(top), lower = bit_cast<Pairs>(bottom);
 #pragma unroll
     for (int at = 0; at < Length / 2; at += 2) {
 #pragma unroll
       for (int j = 0; j < TileM / 8; ++j) {
-        sm80::half_mma<Element>(sums[half][j], upper.at + at, lower.at + at, x[j].at + at);
+        sm80::half_mma<Element>(sums[strip][j], upper.at + at, lower.at + at, x[j].at + at);
       }
     }
   }
 
-  BYOC_DEVICE void store(float (&to)[TileM][kPitch]) const {
+  BYOC_DEVICE void store(StoredSums<TileM, Strips>& to) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < TileM; ++i) {
-      const int part = i % 4, half = i / 4 % 2, j = i / 8;
-      const int row = 8 * j + lane % 4 * 2 + part % 2, line = 16 * half + part / 2 * 8 + lane / 4;
-      to[row][line] = sums[half][j][part];
+    for (int i = 0; i < Strips * TileM / 2; ++i) {
+      const int part = i % 4, strip = i / 4 % Strips, j = i / 4 / Strips;
+      const int row = 8 * j + lane % 4 * 2 + part % 2, line = 16 * strip + part / 2 * 8 + lane / 4;
+      to[row][line] = sums[strip][j][part];
     }
   }
 };
 
 // fp32 keeps its accuracy without tensor cores.
-template <int TileM, int Length>
-struct Sums<float, TileM, Length> {
+template <int TileM, int Strips, int Length>
+struct Sums<float, TileM, Strips, Length> {
   using Run = Vector<float, Length>;
-  float sums[TileM][4] = {};
+  static constexpr int kLines = 2 * Strips;
+  float sums[TileM][kLines] = {};
   Run x[TileM];
 
   BYOC_DEVICE void load(const Params& p, int first_row, int run, bool inside) {
@@ -68,22 +70,22 @@ struct Sums<float, TileM, Length> {
     for (int j = 0; j < TileM; ++j) x[j] = run_of_row<float, Length>(p, first_row + j, run, inside);
   }
 
-  BYOC_DEVICE void add(int half, const Run& top, const Run& bottom) {
+  BYOC_DEVICE void add(int strip, const Run& top, const Run& bottom) {
 #pragma unroll
     for (int i = 0; i < Length * TileM; ++i) {
       const int at = i / TileM, j = i % TileM;
-      sums[j][2 * half] += top[at] * x[j][at];
-      sums[j][2 * half + 1] += bottom[at] * x[j][at];
+      sums[j][2 * strip] += top[at] * x[j][at];
+      sums[j][2 * strip + 1] += bottom[at] * x[j][at];
     }
   }
 
-  BYOC_DEVICE void store(float (&to)[TileM][kPitch]) const {
+  BYOC_DEVICE void store(StoredSums<TileM, Strips>& to) const {
 #pragma unroll
-    for (int i = 0; i < 4 * TileM; ++i) {
-      float sum = sums[i / 4][i % 4];
+    for (int i = 0; i < kLines * TileM; ++i) {
+      float sum = sums[i / kLines][i % kLines];
       sum += __shfl_xor_sync(~0u, sum, 1);
       sum += __shfl_xor_sync(~0u, sum, 2);
-      if (threadIdx.x % 4 == 0) to[i / 4][i % 4 * 8 + threadIdx.x % 32 / 4] = sum;
+      if (threadIdx.x % 4 == 0) to[i / kLines][i % kLines * 8 + threadIdx.x % 32 / 4] = sum;
     }
   }
 };

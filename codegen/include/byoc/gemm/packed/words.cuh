@@ -1,8 +1,13 @@
 // What a generated decoder is made of. A word holds packed codes, or a pair of 16-bit floats.
+//
+// A weight is a struct of `kLines` lines, each `kRuns` runs along K. `fetch` loads a run's words,
+// `prefetch` brings them to L2, and `decode` makes its values of them. `kAcrossLines` says that
+// the words of neighbouring lines lie together, and not those of neighbouring runs.
 #pragma once
 
 #include "byoc/common/checked.cuh"
 #include "byoc/common/vector.cuh"
+#include "byoc/gemm/packed/params.h"
 
 namespace byoc::packed {
 
@@ -22,6 +27,11 @@ BYOC_DEVICE void load_words(uint32_t* to, const T* from) {
 #pragma unroll
     for (int i = 0; i < sizeof(word) / 4; ++i) to[i] = words.at[i];
   }
+}
+
+// L2 is coherent, so the kernel in front may still be running.
+BYOC_DEVICE void prefetch_words(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 template <class T>
