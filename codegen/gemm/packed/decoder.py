@@ -52,6 +52,7 @@ class Decoder:
         self._loads: list[str] = []
         self._prefetches: list[str] = []
         self._lines: list[str] = []
+        self._conditions: dict[str, list[str]] = defaultdict(list)
         self._across_lines = False
         self.words = 0
         self.checks = any(self._steps[number].op == "checked" for number in run.needed())
@@ -147,12 +148,26 @@ class Decoder:
         if step.op == "select":
             return "{} ? {} : {}".format(*args)
         if step.op == "checked":
-            return f'byoc_checked({args[0]}, {args[1]}, "{run.messages[int(step.value)]}")'
+            # One branch behind all look-ups lets them be on their way together.
+            self._conditions[run.messages[int(step.value)]].append(args[1])
+            return f"{args[1]} ? {args[0]} : 0"
+        if step.op == "cast" and self._is_float(number) and number in run.ranges:
+            return self._as_float(step.args[0])
         # The last step of a program is left unrounded, so this one must not be last.
         return scalars.cuda_text((*self._steps, scalars.Step("", "")), number, args, True)
 
     def _is_float(self, number: int) -> bool:
         return DTYPES[self._steps[number].dtype].computes_as == "float"
+
+    def _as_float(self, number: int) -> str:
+        """A byte's value is set into a float's fraction, since converting it is slow."""
+        least, most = self._run.range_of(number) or (0, 0)
+        if self._is_float(number) or self._run.known(number) is not None:
+            return self._scalar(number)
+        bits, sign = self._bits(number), 0x80 * (least < 0)
+        if bits.width < 8 or bits.shift % 8 or least < -0x80 or most + sign > 0xFF:
+            return f"float({self._scalar(number)})"
+        return f"byte_as_float<{bits.shift // 8}, {sign}>({bits.word})"
 
     def _bits(self, number: int) -> _Bits:
         step = self._steps[number]
@@ -237,7 +252,7 @@ class Decoder:
                 return self._applied("multiply_add", *(self._pair(*two) for two in terms))
         if biased := self._biased(a, b):
             return self._applied("subtract", biased[0], self._joined(*[f"{biased[1]}"] * 2))
-        return self._joined(self._scalar(a), self._scalar(b))
+        return self._joined(self._as_float(a), self._as_float(b))
 
     def members(self) -> list[str]:
         """Of a struct that gemm/packed/words.cuh describes."""
@@ -248,6 +263,11 @@ class Decoder:
         else:
             elements = [f"{self._type}({self._scalar(number)})" for number in results]
             value = f"Run::Elements{{{braces(elements)}}}"
+        checks = [
+            f'require<MayCall>({" & ".join(conditions)}, "{message}");'
+            for message, conditions in self._conditions.items()
+        ]
+        body = [*self._lines, *checks, f"return byoc::bit_cast<Run>({value});"]
         place = "const Tensors& t, int line, int run"
         return [
             constants("int", kLines=run.line.extent, kRuns=run.run.extent),
@@ -260,7 +280,8 @@ class Decoder:
             f"BYOC_DEVICE static Raw fetch({place}) {{",
             *(f"  {line}" for line in ("Raw raw{};", *self._loads, "return raw;")),
             "}",
+            "template <bool MayCall = true>",
             f"BYOC_DEVICE static Run decode({place}, const Raw& raw) {{",
-            *(f"  {line}" for line in (*self._lines, f"return byoc::bit_cast<Run>({value});")),
+            *(f"  {line}" for line in body),
             "}",
         ]

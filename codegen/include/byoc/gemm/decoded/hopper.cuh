@@ -12,8 +12,8 @@ namespace byoc::hopper {
 // for a whole turn, and the others are loaded as they are needed.
 template <class T, class First, class Second>
 class StageDecoder {
-  using FirstShare = packed::Share<First, T::kTileN, 128>;
-  using SecondShare = packed::Share<Second, T::kTileN, 128>;
+  using FirstShare = packed::Share<First, T::kTileN, 128, /*MayCall=*/false>;
+  using SecondShare = packed::Share<Second, T::kTileN, 128, /*MayCall=*/false>;
   static constexpr int kWords = FirstShare::kWords + (T::kProducts - 1) * SecondShare::kWords;
   static constexpr bool kHolds = kWords <= T::kProducerRegisters - 48;
 

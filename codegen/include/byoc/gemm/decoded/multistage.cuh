@@ -14,7 +14,8 @@ struct Decoded : Rows {
                                      int first, int, int depth_tile) {
     const packed::Tensors& t = p.source.tensors;
     packed::with_weight<Weights...>(weight, [&](auto chosen) {
-      using Share = packed::Share<decltype(chosen), Panel::kLines, Panel::kThreads>;
+      using Share =
+          packed::Share<decltype(chosen), Panel::kLines, Panel::kThreads, /*MayCall=*/true>;
       const Share share(offset + first, threadIdx.x);
 #pragma unroll 2
       for (int pass = 0; pass < Share::kPasses; ++pass) {

@@ -15,7 +15,7 @@ BYOC_DEVICE void with_weight(int number, Use use) {
 }
 
 // A thread's runs of `Lines` lines, one in each pass. A line past the end repeats the last.
-template <class Weight, int Lines, int Threads>
+template <class Weight, int Lines, int Threads, bool MayCall>
 class Share {
   using Run = typename Weight::Run;
   static constexpr int kAlong = kDepthBytes / sizeof(Run), kCount = Lines * kAlong;
@@ -56,7 +56,7 @@ class Share {
   BYOC_DEVICE void decode(const Tensors& t, int pass, int depth_tile, const Raw& raw,
                           Put put) const {
     if (kCount % Threads && pass * Threads + thread_ >= kCount) return;
-    Run values = Weight::decode(t, line(pass), run(pass, depth_tile), raw);
+    Run values = Weight::template decode<MayCall>(t, line(pass), run(pass, depth_tile), raw);
     if (Weight::kRuns % kAlong && depth_tile * kAlong + along(pass) >= Weight::kRuns) values = {};
 #pragma unroll
     for (int i = 0; i < Run::kWords; ++i) {

@@ -39,6 +39,20 @@ BYOC_DEVICE T lowest(uint32_t word) {
   return bit_cast<T>(static_cast<typename Vector<T, 1>::Word>(word));
 }
 
+// A call would cost WGMMA its pipeline, so beside it a failure has no message.
+template <bool MayCall>
+BYOC_DEVICE void require(bool holds, const char* message) {
+  if constexpr (MayCall) byoc_checked(0, holds, message);
+  if (!holds) __trap();
+}
+
+// `Sign` is 0x80 for a signed byte.
+template <int Byte, uint32_t Sign>
+BYOC_DEVICE float byte_as_float(uint32_t word) {
+  const uint32_t bits = __byte_perm(word ^ Sign * 0x01010101, 0x4b000000, 0x7440 + Byte);
+  return bit_cast<float>(bits) - (0x1p23f + Sign);
+}
+
 // A byte of each word, as the low byte of each half; then `& Keep ^ Flip` as one instruction.
 template <uint32_t Selector, uint32_t Keep, uint32_t Flip>
 BYOC_DEVICE uint32_t fields(uint32_t first, uint32_t second) {
