@@ -176,7 +176,7 @@ def test_four_bits_are_decoded_in_pairs_from_wide_loads():
     weight = two_a_byte(RNG(0), 64, 256, "bfloat16", group=128)
     mod = module(lambda x: linear(x, of_constants(weight)), (1, 256), dtype="bfloat16")
     (kernel,) = source_of(mod, "sm_90a").kernels.values()
-    counts = [kernel.source.count(word) for word in ("load_words<16>", "fields<", "multiply_pairs")]
+    counts = [kernel.source.count(word) for word in ("load_words<16,", "fields<", "multiply_pairs")]
     assert counts == [1, 16, 16]
 
 

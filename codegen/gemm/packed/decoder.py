@@ -15,7 +15,6 @@ from ...expr.indices import Atom, Axis, Given, Index, Quotient
 from ...pointwise.spec import Access
 from .runs import Run, fits, whole_numbers
 
-_SECTOR_BYTES = 32
 _PAIRED = ("add", "subtract", "multiply")
 # The bits of the number from which on a type counts in ones.
 _COUNTING_FROM = {"float16": 0x6400, "bfloat16": 0x4300}
@@ -50,7 +49,6 @@ class Decoder:
         self._scalars: dict[int, str] = {}
         self._fetched: dict[int, _Bits] = {}
         self._loads: list[str] = []
-        self._prefetches: list[str] = []
         self._lines: list[str] = []
         self._conditions: dict[str, list[str]] = defaultdict(list)
         self._across_lines = False
@@ -96,7 +94,7 @@ class Decoder:
                     groups[start, step.dtype][access.index.offset.factor] = number
         most = 0
         for (start, dtype), loads in groups.items():
-            size, sector = DTYPES[dtype].bytes, -_SECTOR_BYTES
+            size = DTYPES[dtype].bytes
             if size * len(loads) > most:
                 most, self._across_lines = size * len(loads), _is_across_lines(start, run)
             widest = math.gcd(16 // size, *(factor.factor for _, factor in start.index.terms))
@@ -111,10 +109,8 @@ class Decoder:
                     self._fetched[loads[first + at]] = _Bits(f"raw.at[{word}]", 8 * byte, 8 * size)
                 address = self._address(run.access(number), dtype)
                 test = f"if ({self._inside(start)}) " if start.guards else ""
-                self._loads.append(f"{test}load_words<{count}>(raw.at + {self.words}, {address});")
-                if first * size >= sector + _SECTOR_BYTES:
-                    sector = first * size
-                    self._prefetches.append(f"{test}prefetch_words({address});")
+                load = f"load_words<{count}, BesideWgmma>(raw.at + {self.words}, {address});"
+                self._loads.append(test + load)
                 self.words += -(-count * size // 4)
 
     def _named(self, kind: str, text: str) -> str:
@@ -264,7 +260,7 @@ class Decoder:
             elements = [f"{self._type}({self._scalar(number)})" for number in results]
             value = f"Run::Elements{{{braces(elements)}}}"
         checks = [
-            f'require<MayCall>({" & ".join(conditions)}, "{message}");'
+            f'require<BesideWgmma>({" & ".join(conditions)}, "{message}");'
             for message, conditions in self._conditions.items()
         ]
         body = [*self._lines, *checks, f"return byoc::bit_cast<Run>({value});"]
@@ -274,13 +270,11 @@ class Decoder:
             constants("bool", kAcrossLines=self._across_lines),
             f"using Run = byoc::Vector<{self._type}, {len(results)}>;",
             f"using Raw = Words<{max(self.words, 1)}>;",
-            f"BYOC_DEVICE static void prefetch({place}) {{",
-            *(f"  {line}" for line in self._prefetches),
-            "}",
+            "template <bool BesideWgmma = false>",
             f"BYOC_DEVICE static Raw fetch({place}) {{",
             *(f"  {line}" for line in ("Raw raw{};", *self._loads, "return raw;")),
             "}",
-            "template <bool MayCall = true>",
+            "template <bool BesideWgmma = false>",
             f"BYOC_DEVICE static Run decode({place}, const Raw& raw) {{",
             *(f"  {line}" for line in body),
             "}",

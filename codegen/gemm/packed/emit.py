@@ -55,7 +55,7 @@ class Emitter:
         config = [
             f"using Element = {DTYPES[gemm.a_dtype].cuda};",
             constants("int", kTileM=tile_m, kStrips=how.strips, kGroups=len(gemm.outputs)),
-            constants("int", kWarps=how.warps, kResident=how.resident, kAhead=how.ahead),
+            constants("int", kWarps=how.warps, kResident=how.resident),
             constants("int", kRun=weights.run_length(spec)),
             constants("bool", kWholeTiles=how.has_whole_tiles(spec)),
         ]

@@ -6,17 +6,17 @@ from ..launches import SM_COUNT
 from . import weights
 from .spec import PackedSpec
 
-_STRIP_LINES, _RESIDENT_WARPS = 16, 16
+_STRIP_LINES, _MOST_STRIPS = 16, 4
+_ROWS_AS_DEAR_AS_A_STRIP = 8  # each block reads all of the rows
 
 
 class Blocking(NamedTuple):
-    """A block takes `strips` of 16 lines, and starts their words for L2 `ahead` turns early."""
+    """A block takes `strips` of 16 lines, and `resident` of them fit a multiprocessor."""
 
     tile_m: int
     strips: int
-    warps: int
-    resident: int
-    ahead: int
+    warps: int = 4
+    resident: int = 1
 
     def tile_n(self, spec: PackedSpec) -> int:
         return _STRIP_LINES * self.strips // spec.gemm.products
@@ -32,8 +32,18 @@ class Blocking(NamedTuple):
 
 
 def blocking(spec: PackedSpec, tile_m: int, row_tiles: int) -> Blocking:
-    """As many warps as leave all blocks resident at once, and each something to do."""
-    blocks = -(-Blocking(tile_m, 2, 0, 0, 0).tiles(spec) * row_tiles // SM_COUNT)
-    room = min(_RESIDENT_WARPS // blocks, spec.gemm.k.factor // (4 * weights.run_length(spec)))
+    """The least work for the busiest multiprocessor, with all of its blocks resident at once."""
+    gemm = spec.gemm
+
+    def blocks_each(strips: int) -> int:
+        return -(-Blocking(tile_m, strips).tiles(spec) * row_tiles // SM_COUNT)
+
+    strips = min(
+        range(gemm.products, _MOST_STRIPS + 1, gemm.products),
+        key=lambda strips: blocks_each(strips) * (strips + tile_m / _ROWS_AS_DEAR_AS_A_STRIP),
+    )
+    # Two tiles of rows beside many strips need twice the registers.
+    most_warps = 8 if tile_m > 8 and strips > 2 else 16
+    room = min(most_warps // blocks_each(strips), gemm.k.factor // (4 * weights.run_length(spec)))
     warps = next(count for count in (16, 8, 4) if count <= max(room, 4))
-    return Blocking(tile_m, 2, warps, _RESIDENT_WARPS // warps, 3)
+    return Blocking(tile_m, strips, warps, most_warps // warps)

@@ -14,8 +14,8 @@ from . import weights
 from .spec import PackedSpec
 
 _FOLDER = "byoc/gemm/decoded"
-_AHEAD = 12  # stages
-_DECODE_MICROSECONDS = 0.5  # of 128 lines of a stage, by one warp group
+# Microseconds for 128 lines of a stage: their loads, and their arithmetic by one warp group.
+_LOADING, _DECODING = 0.2, 0.6
 
 
 def _decoders(kernel: Kernel, spec: GemmSpec) -> int:
@@ -36,9 +36,8 @@ class _Decoded(Source):
         return f"{super().host_type()}<{self.rows.host_type()}>"
 
     def device_type(self, kernel: Kernel) -> str:
-        groups = _decoders(kernel, self.spec.gemm)
-        settings = [str(groups), str(_AHEAD // groups * groups)] * kernel.uses_tma
-        arguments = [self.rows.device_type(kernel), *settings, weights.names(self.spec)]
+        groups = [str(_decoders(kernel, self.spec.gemm))] if kernel.uses_tma else []
+        arguments = [self.rows.device_type(kernel), *groups, weights.names(self.spec)]
         return f"{super().device_type(kernel)}<{', '.join(arguments)}>"
 
     def definitions(self) -> list[str]:
@@ -68,7 +67,7 @@ def estimates(problem: GemmSpec, choices: list[Choice]) -> np.ndarray:
     """A stage takes at least its decoding, and far fewer bytes come from memory."""
     launches = describe(problem, choices)
     groups = np.array([_decoders(choice.kernel, problem) for choice in choices])
-    step = np.maximum(Rates().step, _DECODE_MICROSECONDS * launches.width / 128 / groups)
+    step = np.maximum(Rates().step, (_LOADING + _DECODING / groups) * launches.width / 128)
     lighter = launches._replace(moved=launches.moved / 4, moved_again=launches.moved_again / 4)
     return hopper_microseconds(lighter, Rates()._replace(step=step))
 

@@ -20,13 +20,13 @@ def _decoder(program: Program, length: int, packed: tuple[int, ...]) -> tuple[bo
     return decoder.words <= _MOST_WORDS and not decoder.checks, decoder.members()
 
 
-def is_light(spec: PackedSpec, length: int) -> bool:
+def _is_light(spec: PackedSpec, length: int) -> bool:
     return all(_decoder(program, length, tuple(spec.packed))[0] for program in spec.decodes)
 
 
 def run_length(spec: PackedSpec) -> int:
     length = math.gcd(_LONGEST_RUN_BYTES // spec.gemm.element_bytes, spec.gemm.k.factor)
-    while length > _SHORTEST_RUN and not is_light(spec, length):
+    while length > _SHORTEST_RUN and not _is_light(spec, length):
         length //= 2
     return length
 

@@ -21,11 +21,6 @@ struct Strips {
     return AllInside ? first + 8 * i : min(first + 8 * i, Weight::kLines - 1);
   }
 
-  BYOC_DEVICE void prefetch(const Tensors& t, int run) const {
-#pragma unroll
-    for (int i = 0; i < 2 * Count; ++i) Weight::prefetch(t, line(i), run);
-  }
-
   BYOC_DEVICE void fetch(const Tensors& t, int run) {
 #pragma unroll
     for (int i = 0; i < 2 * Count; ++i) raw[i] = Weight::fetch(t, line(i), run);
@@ -61,18 +56,12 @@ BYOC_DEVICE WarpSums<Config>* sums_of_warps() {
 template <class Config, int Products, class First, class Second = First>
 BYOC_DEVICE void sum_tile(const Params& p, int first_row, int line) {
   constexpr int kRuns = First::kRuns, kStride = 4 * Config::kWarps;
-  constexpr int kEach = Config::kStrips / Products, kAhead = Config::kAhead * kStride;
+  constexpr int kEach = Config::kStrips / Products;
   auto own = [](int start) { return min(start + int(threadIdx.x % 4), kRuns - 1); };
   Sums<typename Config::Element, Config::kTileM, Config::kStrips, Config::kRun> sums;
   Strips<First, kEach, Config::kWholeTiles> first(line);
   Strips<Second, kEach, Config::kWholeTiles> second(line);
-  auto prefetch = [&](int start) {
-    first.prefetch(p.packed, own(start));
-    if constexpr (Products == 2) second.prefetch(p.packed, own(start));
-  };
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-#pragma unroll 1
-  for (int start = 4 * warp; start < min(kAhead, kRuns); start += kStride) prefetch(start);
   wait_for_earlier_kernels();
   auto add = [&](int start, auto has_next) {
     constexpr bool kHasNext = decltype(has_next)::value;
@@ -88,10 +77,7 @@ BYOC_DEVICE void sum_tile(const Params& p, int first_row, int line) {
     first.fetch(p.packed, own(start));
     if constexpr (Products == 2) second.fetch(p.packed, own(start));
 #pragma unroll 1
-    for (; start + kStride < kRuns; start += kStride) {
-      if (kAhead > kStride && start + kAhead < kRuns) prefetch(start + kAhead);
-      add(start, std::true_type());
-    }
+    for (; start + kStride < kRuns; start += kStride) add(start, std::true_type());
     add(start, std::false_type());
   }
   sums.store(sums_of_warps<Config>()[warp]);

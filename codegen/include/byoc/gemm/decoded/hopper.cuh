@@ -12,8 +12,8 @@ namespace byoc::hopper {
 // for a whole turn, and the others are loaded as they are needed.
 template <class T, class First, class Second>
 class StageDecoder {
-  using FirstShare = packed::Share<First, T::kTileN, 128, /*MayCall=*/false>;
-  using SecondShare = packed::Share<Second, T::kTileN, 128, /*MayCall=*/false>;
+  using FirstShare = packed::Share<First, T::kTileN, 128, /*BesideWgmma=*/true>;
+  using SecondShare = packed::Share<Second, T::kTileN, 128, /*BesideWgmma=*/true>;
   static constexpr int kWords = FirstShare::kWords + (T::kProducts - 1) * SecondShare::kWords;
   static constexpr bool kHolds = kWords <= T::kProducerRegisters - 48;
 
@@ -47,13 +47,6 @@ class StageDecoder {
   BYOC_DEVICE StageDecoder(const packed::Tensors& t, int line)
       : t_(t), first_(line, threadIdx.x % 128), second_(line, threadIdx.x % 128) {}
 
-  BYOC_DEVICE void prefetch(int k) {
-    each_share([&](auto& share, auto&, int) {
-#pragma unroll
-      for (int pass = 0; pass < share.kPasses; ++pass) share.prefetch(t_, pass, k);
-    });
-  }
-
   BYOC_DEVICE void fetch(int k) {
     if constexpr (kHolds) {
       each_share([&](auto& share, auto& raw, int) {
@@ -84,8 +77,7 @@ class StageDecoder {
   }
 };
 
-// `Ahead` is how many stages early the words start for L2.
-template <class Rows, int Groups, int Ahead, class... Weights>
+template <class Rows, int Groups, class... Weights>
 struct Decoded : Rows {
   static constexpr int kDecoders = Groups;
 
@@ -124,8 +116,6 @@ struct Decoded : Rows {
                                            p.b[tile.group].batch(tile.weights) + tile.column);
     const int turn = warp / 4;
     int k = work.first + turn;
-#pragma unroll 1
-    for (int early = k; early < min(k + Ahead, work.last); early += Groups) decoder.prefetch(early);
     if (first_tile) {
       block.wait_for_barriers();
       wait_for_earlier_kernels(/*next_may_start=*/false);
@@ -133,7 +123,6 @@ struct Decoded : Rows {
     decoder.fetch(k);
 #pragma unroll 1
     for (ring.advance(p.stages, turn); k < work.last; k += Groups, ring.advance(p.stages, Groups)) {
-      if (Ahead > 0 && k + Ahead < work.last) decoder.prefetch(k + Ahead);
       auto& full = block.barriers.full[ring.stage];
       uint8_t* stage = block.stages + ring.stage * T::kStageBytes;
       block.barriers.empty[ring.stage].wait(ring.phase);

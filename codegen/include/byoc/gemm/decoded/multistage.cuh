@@ -15,7 +15,7 @@ struct Decoded : Rows {
     const packed::Tensors& t = p.source.tensors;
     packed::with_weight<Weights...>(weight, [&](auto chosen) {
       using Share =
-          packed::Share<decltype(chosen), Panel::kLines, Panel::kThreads, /*MayCall=*/true>;
+          packed::Share<decltype(chosen), Panel::kLines, Panel::kThreads, /*BesideWgmma=*/false>;
       const Share share(offset + first, threadIdx.x);
 #pragma unroll 2
       for (int pass = 0; pass < Share::kPasses; ++pass) {

@@ -15,7 +15,7 @@ BYOC_DEVICE void with_weight(int number, Use use) {
 }
 
 // A thread's runs of `Lines` lines, one in each pass. A line past the end repeats the last.
-template <class Weight, int Lines, int Threads, bool MayCall>
+template <class Weight, int Lines, int Threads, bool BesideWgmma>
 class Share {
   using Run = typename Weight::Run;
   static constexpr int kAlong = kDepthBytes / sizeof(Run), kCount = Lines * kAlong;
@@ -43,12 +43,8 @@ class Share {
 
   BYOC_DEVICE Share(int first_line, int thread) : first_line_(first_line), thread_(thread) {}
 
-  BYOC_DEVICE void prefetch(const Tensors& t, int pass, int depth_tile) const {
-    Weight::prefetch(t, line(pass), run(pass, depth_tile));
-  }
-
   BYOC_DEVICE Raw fetch(const Tensors& t, int pass, int depth_tile) const {
-    return Weight::fetch(t, line(pass), run(pass, depth_tile));
+    return Weight::template fetch<BesideWgmma>(t, line(pass), run(pass, depth_tile));
   }
 
   // `put(offset, word)` stores a part of the run in a swizzled, K-major panel. Past K, it is zero.
@@ -56,7 +52,7 @@ class Share {
   BYOC_DEVICE void decode(const Tensors& t, int pass, int depth_tile, const Raw& raw,
                           Put put) const {
     if (kCount % Threads && pass * Threads + thread_ >= kCount) return;
-    Run values = Weight::template decode<MayCall>(t, line(pass), run(pass, depth_tile), raw);
+    Run values = Weight::template decode<BesideWgmma>(t, line(pass), run(pass, depth_tile), raw);
     if (Weight::kRuns % kAlong && depth_tile * kAlong + along(pass) >= Weight::kRuns) values = {};
 #pragma unroll
     for (int i = 0; i < Run::kWords; ++i) {

@@ -1,8 +1,8 @@
 // What a generated decoder is made of. A word holds packed codes, or a pair of 16-bit floats.
 //
 // A weight is a struct of `kLines` lines, each `kRuns` runs along K. `fetch` loads a run's words,
-// `prefetch` brings them to L2, and `decode` makes its values of them. `kAcrossLines` says that
-// the words of neighbouring lines lie together, and not those of neighbouring runs.
+// and `decode` makes its values of them; both know whether they run `BesideWgmma`. `kAcrossLines`
+// says that the words of neighbouring lines lie together, and not those of neighbouring runs.
 #pragma once
 
 #include "byoc/common/checked.cuh"
@@ -17,21 +17,21 @@ struct Words {
 };
 
 // A part of a word is zero-extended by the load itself, so that nothing waits for it here.
-template <int Count, class T>
+template <int Count, bool BesideWgmma, class T>
 BYOC_DEVICE void load_words(uint32_t* to, const T* from) {
-  const auto word = *reinterpret_cast<const typename Vector<T, Count>::Word*>(from);
-  if constexpr (sizeof(word) <= 4) {
-    *to = word;
+  using Word = typename Vector<T, Count>::Word;
+  if constexpr (sizeof(Word) <= 4) {
+    *to = *reinterpret_cast<const Word*>(from);
+  } else if constexpr (BesideWgmma && sizeof(Word) == 16) {
+    // A stage reads little of each line, so the next stages' words come to L2 with it.
+    asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "l"(from));
   } else {
-    const auto words = bit_cast<Words<sizeof(word) / 4>>(word);
+    const auto words = bit_cast<Words<sizeof(Word) / 4>>(*reinterpret_cast<const Word*>(from));
 #pragma unroll
-    for (int i = 0; i < sizeof(word) / 4; ++i) to[i] = words.at[i];
+    for (int i = 0; i < sizeof(Word) / 4; ++i) to[i] = words.at[i];
   }
-}
-
-// L2 is coherent, so the kernel in front may still be running.
-BYOC_DEVICE void prefetch_words(const void* from) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 template <class T>
@@ -40,9 +40,9 @@ BYOC_DEVICE T lowest(uint32_t word) {
 }
 
 // A call would cost WGMMA its pipeline, so beside it a failure has no message.
-template <bool MayCall>
+template <bool BesideWgmma>
 BYOC_DEVICE void require(bool holds, const char* message) {
-  if constexpr (MayCall) byoc_checked(0, holds, message);
+  if constexpr (!BesideWgmma) byoc_checked(0, holds, message);
   if (!holds) __trap();
 }
 
