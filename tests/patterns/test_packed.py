@@ -1,6 +1,7 @@
 """Matmuls of packed weights: each format, the forms of regions, and what stays apart."""
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import byoc
 from byoc.codegen.families import spec_from_json
 from byoc.codegen.gemm.packed.spec import PackedSpec
 from byoc.codegen.spec import to_json
+from byoc.codegen.toolchain import compilers
 from byoc.compiler import pipeline
 from byoc.compiler.options import Options
 from byoc.runner import Runner
@@ -178,6 +180,11 @@ def test_four_bits_are_decoded_in_pairs_from_wide_loads():
     (kernel,) = source_of(mod, "sm_90a").kernels.values()
     counts = [kernel.source.count(word) for word in ("load_words<16,", "fields<", "multiply_pairs")]
     assert counts == [1, 16, 16]
+    loads = set(re.findall(r"ld\.global\S*", compilers.ptx(kernel.source, "sm_90a")))
+    assert {re.sub(r"\.[ub](\d)", r".\1", load) for load in loads} == {
+        "ld.global.v4.32",
+        "ld.global.16",
+    }
 
 
 @pytest.mark.parametrize("target", ["cpu", "simulated"])

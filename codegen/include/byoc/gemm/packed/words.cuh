@@ -28,7 +28,9 @@ BYOC_DEVICE void load_words(uint32_t* to, const T* from) {
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "l"(from));
   } else {
-    const auto words = bit_cast<Words<sizeof(Word) / 4>>(*reinterpret_cast<const Word*>(from));
+    // A `bit_cast` of the memory itself would load byte by byte.
+    const Word word = *reinterpret_cast<const Word*>(from);
+    const auto words = bit_cast<Words<sizeof(Word) / 4>>(word);
 #pragma unroll
     for (int i = 0; i < sizeof(Word) / 4; ++i) to[i] = words.at[i];
   }
