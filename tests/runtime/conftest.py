@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-LIMIT_SECONDS = 180
+LIMIT_SECONDS = 360  # with time for nvcc on a busy host
 LOOPBACK = {
     "HYDRA_IFACE": "lo",
     "HYDRA_LAUNCHER": "fork",

@@ -125,12 +125,17 @@ def test_branches_checks_and_sizes_that_depend_on_data(tmp_path):
         run(x + 200)
 
 
+saves_booleans = pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="this PyTorch cannot save a boolean's item()"
+)
+
+
 @both_targets
 @pytest.mark.parametrize(
     "check",
     [
-        lambda x: torch._check_tensor_all(x > 0),
-        lambda x: torch._check((x > 0).all().item()),
+        pytest.param(lambda x: torch._check_tensor_all(x > 0), marks=saves_booleans),
+        pytest.param(lambda x: torch._check((x > 0).all().item()), marks=saves_booleans),
         lambda x: torch._check(x.int().min().item() * 2 - 1 > -3),
         lambda x: torch._check((x > 0).sum().item() >= x.shape[0] * 4),
         lambda x: torch._check(x.long().sum().item() == x.long().abs().sum().item()),

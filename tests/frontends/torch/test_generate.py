@@ -177,7 +177,7 @@ def test_the_example_streams_eagers_text(device, tmp_path, monkeypatch, capsys):
 def test_memory_stays_flat_over_ten_thousand_steps(cuda_graph):
     from examples.models import decoding
 
-    step, given = decoding.seeded("", tiny=True, device="cuda")
+    step, given = decoding.seeded("step-1b-1x2048", tiny=True, device="cuda")
     fast = torch.compile(step, backend="byoc", options={"cuda_graph": cuda_graph})
 
     def memory_after(count):
