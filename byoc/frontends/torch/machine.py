@@ -213,11 +213,13 @@ def _built_machine(mod: Any, device: Any, options: "Options", slot: Slot) -> Mac
         with libraries.warnings_logged() as warnings:
             executable = pipeline.built(pipeline.partitioned(builder.get(), options), options)
         with libraries.linked(executable) if slot.lasting else nullcontext() as library:
-            vm = _virtual_machine(executable, device)
-            machine = Machine(executable, vm, device, lambda: (mod, options))
-            machine.stored = slot.write(
+            # What is saved after a virtual machine has had it prints a line for each constant.
+            stored = slot.write(
                 lambda: {**libraries.stored(library(), warnings), "context": slot.lasting}  # type: ignore[misc]
             )
+        vm = _virtual_machine(executable, device)
+    machine = Machine(executable, vm, device, lambda: (mod, options))
+    machine.stored = stored
     return machine
 
 

@@ -104,6 +104,17 @@ def test_a_second_process_with_other_weights_imports_no_compiler(device, tmp_pat
     assert json.loads(second.stdout) == [["tvm"] if device == "cuda" else [], reports]
 
 
+def test_storing_and_loading_constants_prints_nothing(start, capfd):
+    def function(x):
+        return x.double().cumsum(0).argmax(0)
+
+    for wanted in (EVERYTHING, set()):
+        steps = start()
+        check(compiled, function, randn(5, 2))
+        assert set(steps) == wanted
+    assert capfd.readouterr() == ("", "")
+
+
 @both_ways
 @both_devices
 def test_a_start_takes_no_step_and_logs_the_same(way, device, start, caplog):
