@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .errors import ByocError
@@ -97,18 +98,21 @@ def using_card(index: int) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
-def tvm_device(index: int | None = None) -> Any:
-    """TVM's handle of a card, by default the one in use; raises if TVM cannot use it.
-
-    TVM skips its CUDA library when it runs without its compiler, or finds no libcudart.
-    """
-    import tvm
+def load_tvms_cuda_library(folder: Path) -> None:
+    """If it can be. TVM skips it when it runs without its compiler, or finds no libcudart."""
     from cuda import pathfinder
 
+    with suppress(OSError, pathfinder.DynamicLibNotFoundError):
+        pathfinder.load_nvidia_dynamic_lib("cudart")
+        ctypes.CDLL(str(folder / "libtvm_runtime_cuda.so"))
+
+
+def tvm_device(index: int | None = None) -> Any:
+    """TVM's handle of a card, by default the one in use; raises if TVM cannot use it."""
+    import tvm
+
     if not tvm.runtime.enabled("cuda"):
-        with suppress(OSError, pathfinder.DynamicLibNotFoundError):
-            pathfinder.load_nvidia_dynamic_lib("cudart")
-            ctypes.CDLL(f"{tvm.__path__[0]}/lib/libtvm_runtime_cuda.so")
+        load_tvms_cuda_library(Path(tvm.__path__[0], "lib"))
     device = tvm.runtime.cuda(index_in_use() if index is None else index)
     if not device.exist:
         raise ByocError(

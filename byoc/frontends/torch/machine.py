@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _ALLOCATOR = "byoc.torch.allocate"
 _FORGET = "forget_results"
-_CPU_WITH_POOL = (1, 0, 2)  # a virtual machine's kind of device, its number and its allocator
+_CPU, _CUDA, _POOL = 1, 2, 2  # as a virtual machine numbers devices and allocators
 Source = Callable[[], tuple[Any, "Options"]]
 
 
@@ -129,7 +129,7 @@ class Machine:
     def __init__(self, executable: Any, vm: Any, device: Any, source: Source) -> None:
         self.device, self._executable, self._vm, self._source = device, executable, vm, source
         self.stored: dict[str, Any] | None = None
-        self._place = _place(device) if device.type == "cuda" else None
+        self._place = tvm_ffi.device("cuda", device.index) if device.type == "cuda" else None
         self._functions: dict[str, Any] = {}
         # A virtual machine runs one call at a time.
         self._lock = threading.Lock()
@@ -167,25 +167,28 @@ _machines: "weakref.WeakValueDictionary[Any, Machine]" = weakref.WeakValueDictio
 
 
 @functools.cache
-def _runtime_alone() -> list[Any]:
-    """TVM's runtime without its Python package, which takes longer to import than a start."""
+def _has_runtime_alone(kind: str) -> bool:
+    """Loads TVM's runtime without its Python package, which takes longer to import than a start."""
     folder = Path(importlib.util.find_spec("tvm").origin).with_name("lib")  # type: ignore[union-attr, arg-type]
-    modes = {"libtvm_runtime.so": ctypes.RTLD_GLOBAL, "libtvm_runtime_extra.so": ctypes.RTLD_LOCAL}
-    return [ctypes.CDLL(str(folder / name), mode) for name, mode in modes.items()]
+    ctypes.CDLL(str(folder / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(str(folder / "libtvm_runtime_extra.so"))
+    if kind == "cuda":
+        gpu.load_tvms_cuda_library(folder)
+    return tvm_ffi.get_global_func(f"device_api.{kind}", allow_missing=True) is not None
 
 
 def _opened(stored: dict[str, Any], device: Any) -> tuple[Any, Any]:
     """A stored library, and a virtual machine for it."""
-    if device.type == "cuda":
-        _place(device)  # which loads TVM's runtime for CUDA
-    elif "tvm" not in sys.modules:
-        _runtime_alone()
+    is_alone = "tvm" not in sys.modules and _has_runtime_alone(device.type)
+    if not is_alone:
+        _place(device)  # which loads TVM's runtime for CUDA, or says why it cannot
     library = libraries.loaded(stored)
-    if "tvm" not in sys.modules:
+    if is_alone:
+        card = (_CUDA, device.index, _POOL) if device.type == "cuda" else ()
         # This fails if it calls one of the few functions that TVM has in Python.
         with suppress(RuntimeError):
             vm = library["vm_load_executable"]()
-            vm["vm_initialization"](*_CPU_WITH_POOL)
+            vm["vm_initialization"](*card, _CPU, 0, _POOL)
             return library, vm
     return library, _virtual_machine(library, device)
 

@@ -101,7 +101,7 @@ def test_a_second_process_with_other_weights_imports_no_compiler(device, tmp_pat
     root = Path(byoc.__file__).parents[1]
     command = [sys.executable, "-c", PROGRAM, device]
     second = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=True, timeout=600)
-    assert json.loads(second.stdout) == [["tvm"] if device == "cuda" else [], reports]
+    assert json.loads(second.stdout) == [[], reports]
 
 
 def test_storing_and_loading_constants_prints_nothing(start, capfd):
