@@ -8,6 +8,7 @@ Ranks that share a card, or run on the CPU, show launches, bytes and host time, 
 
 import argparse
 import functools
+import gc
 import json
 import math
 import tempfile
@@ -136,7 +137,6 @@ def traffic(collectives: Collectives, itemsize: int, channel: Channel, on_gpu: b
 
 
 def compare(layer: Any, x: Any, channel: Channel, peer: str, rounds: int) -> str:
-    torch._dynamo.reset()
     calls, moved = {}, {}
     for backend in (peer, "byoc"):
         for mode in (None, "reduce-overhead")[: 1 + x.is_cuda]:
@@ -196,6 +196,9 @@ def main() -> None:
                 parallelize_module(layer, mesh, plan(by_sequence), src_data_rank=None)
                 x = x.chunk(ranks, 1)[channel.rank].contiguous() if by_sequence else x
                 table = compare(layer, x, channel, options.peer, options.rounds)
+                # NCCL does not shut down while Inductor's CUDA graphs live.
+                torch._dynamo.reset()
+                gc.collect()
                 kind = "sequence" if by_sequence else "tensor"
                 say(f"\n{lines} x {tokens} tokens, {kind} parallel, for each step\n{table}")
         say("\n* Only modelled: a ring's bytes and waits at the link's figures, with no overlap.")
