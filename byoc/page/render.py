@@ -27,7 +27,8 @@ from .steps import Step, StepReader, Work
 # A word of a pattern's name, and the colour that it gives.
 _STYLES = {
     "nccl": "collective", "attention": "attention", "conv": "conv", "norm": "norm",
-    "pointwise": "pointwise", "reduce": "reduction", "": "matmul",
+    "pointwise": "pointwise", "reduce": "reduction", "top_k": "reduction", "sort": "reduction",
+    "": "matmul",
 }  # fmt: skip
 _TVM = "TVM"
 _NAMES_SHOWN = 3
