@@ -43,9 +43,9 @@ def _kind(user: Node, order: Node) -> tuple[Kind, int] | None:
     first = user.args[0]
     if user.shape != order.shape or user.dtype not in DTYPES:
         return None
-    if user.op in ("gather_elements", "take") and first.shape == order.shape and first is not order:
-        if is_along_rows(user):
-            return ("keys", 0) if first is order.args[0] else _CARRIED
+    is_look_up = user.op in ("gather_elements", "take") and is_along_rows(user)
+    if is_look_up and first.shape == order.shape and first is not order:
+        return ("keys", 0) if first is order.args[0] else _CARRIED
     if user.op == "floor_divide" and first is order:
         divisor = user.args[1].scalar() or 0
         return ("order", int(divisor)) if 0 < divisor < 1 << 31 else None
