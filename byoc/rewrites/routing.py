@@ -17,13 +17,14 @@ from ..patterns.graph.walks import upstream
 from ..patterns.pointwise.writes import ANY_ORDER, WRITE
 from ..patterns.routing.counting_sort import stated_range, takes_range
 from ..patterns.routing.top_k import check_rows
-from ..patterns.routing.users import is_along_rows
+from ..patterns.routing.users import INDICES, is_along_rows
 from . import simplify
 from .bodies import rewrite_bodies
 from .ranges import Ranges
 from .replacing import Replacements
 
 _CHEAP = ELEMENTWISE | VIEWS | {"arange", "zeros"}
+_PASS_ON = ("alias", "match_cast", "tuple")
 
 
 def _cheap_sources(*nodes: Node) -> set[Node]:
@@ -37,8 +38,9 @@ def _spell_top_k(graph: Graph, edits: Replacements) -> None:
         is_pair = attrs.ret_type == "both"
         if is_pair and (top.escapes or any(user.op != "item" for user in top.users)):
             continue
+        is_plain = is_along_rows(top) and str(attrs.dtype) in INDICES
         with suppress(Unsupported):
-            if is_along_rows(top) and data.shape and 0 < k <= data.shape[-1].factor:
+            if is_plain and data.shape and 0 < k <= data.shape[-1].factor:
                 check_rows(data, k)
                 axis, x = len(data.shape) - 1, edits.read(data)
                 order = op.argsort(x, axis, bool(attrs.largest), str(attrs.dtype))
@@ -55,7 +57,7 @@ def _drop_decided_choices(graph: Graph, edits: Replacements) -> None:
     ranges = Ranges(graph)
     for where in graph.by_op.get("where", ()):
         # One that is returned or may be written must stay a tensor of its own.
-        is_read = all(u.segment == where.segment and u.op != "tuple" for u in where.users)
+        is_read = all(u.segment == where.segment and u.op not in _PASS_ON for u in where.users)
         if is_read and not where.escapes and (holds := ranges.decided(where)) is not None:
             kept = where.args[1 if holds else 2]
             if kept.shape and kept.shape == where.shape:
