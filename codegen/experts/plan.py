@@ -18,13 +18,16 @@ _SPREAD = (0.6, 0.9, 1.2, 1.5)
 
 
 @functools.lru_cache(maxsize=1024)
-def _best(problem: GemmSpec, tma: bool, is_picked: bool) -> Choice:
+def _best(problem: GemmSpec, tma: bool, is_picked: bool, gathers: bool) -> Choice:
     """By the GEMM's model, for a batch of the groups that can have rows."""
     rows = problem.m.factor
     filled = max(rows if is_picked else min(problem.weights[0].batch[0].extent.factor, rows), 1)
     sizes = [max(math.ceil(share * rows / filled), 1) for share in _SPREAD]
     # The model lets a short matrix load only its own rows, but here a tile loads all of its rows.
     kernels = kernels_for(problem, tma)
+    if gathers and tma:
+        # Beside WGMMA, cp.async keeps up only if the tile is much wider than tall.
+        kernels = [k for k in kernels if 2 * k.tile_m <= k.tile_n * problem.products] or kernels
     tallest = max(2 * sizes[-1], min(kernel.tile_m for kernel in kernels))
     choices = [Choice(k, k.most_stages(problem)) for k in kernels if k.tile_m <= tallest]
     (output,) = problem.outputs
@@ -37,5 +40,6 @@ def _best(problem: GemmSpec, tma: bool, is_picked: bool) -> Choice:
 
 
 def plan(spec: GroupedSpec, arch: str) -> gemm.Plan:
-    best = functools.partial(_best, tma=hopper_can_run(spec, arch), is_picked=spec.is_picked)
+    tma = hopper_can_run(spec, arch)
+    best = functools.partial(_best, tma=tma, is_picked=spec.is_picked, gathers=spec.gathers_rows)
     return gemm.plan(spec, arch, best)

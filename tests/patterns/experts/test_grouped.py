@@ -158,6 +158,12 @@ def test_each_schedule_gathers_at_any_size(kernel, monkeypatch):
         check_gathered(runner, rows, rows + 5, groups, 272, 1160)
 
 
+def test_gathered_rows_get_a_wide_tile():
+    spec = only_spec(gathering(8192, 1024, 64, 1536, 2048))
+    ((_, choice),) = family.plan(spec, "sm_90a").choices
+    assert choice.kernel.tile_n >= choice.kernel.tile_m >= 64
+
+
 @pytest.mark.parametrize(("k", "dtype"), [(12, "float16"), (16, "float32")])
 def test_other_rows_are_gathered_in_front(k, dtype):
     mod = gathering(9, 11, 3, 32, k, dtype)

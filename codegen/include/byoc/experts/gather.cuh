@@ -14,21 +14,25 @@ struct Gather : OwnRows, GatherParams {
     static constexpr int kLinesPerPass = Threads / 8;
     static constexpr int kPasses = (TileM + kLinesPerPass - 1) / kLinesPerPass;
 
-    // The eight threads of a line share the rows of their passes, to save registers.
-    int rows_[(kPasses + 7) / 8];
+    int rows_[kPasses];
     uint32_t thread_;
 
    public:
+    // By whole warps.
     BYOC_DEVICE Loader(const Gather& source, const Tile& tile, int thread) : thread_(thread) {
       const int first = source.first(tile.batch, tile.row), end = source.end(tile.batch, tile.row);
 #pragma unroll
-      for (int i = 0; i < kPasses; i += 8) {
-        const int row = tile.row + (i + thread % 8) * kLinesPerPass + thread / 8;
-        rows_[i / 8] = row >= first && row < end ? source.checked(row) : -1;
+      for (int pass = 0; pass < kPasses; pass += 8) {
+        // The eight threads of a line read the indices of eight passes at once.
+        const int row = tile.row + (pass + thread % 8) * kLinesPerPass + thread / 8;
+        const int own = row >= first && row < end ? source.checked(row) : -1;
+#pragma unroll
+        for (int i = 0; i < 8 && pass + i < kPasses; ++i)
+          rows_[pass + i] = __shfl_sync(~0u, own, i, 8);
       }
     }
 
-    // By whole warps, in the swizzle that TMA and the multistage kernel share.
+    // In the swizzle that TMA and the multistage kernel share.
     BYOC_DEVICE void load(const Gather& source, uint8_t* smem, int depth_tile) const {
       const int chunk = thread_ % 8;
       const uint32_t start = depth_tile * kDepthBytes + chunk * 16;
@@ -37,14 +41,16 @@ struct Gather : OwnRows, GatherParams {
       const uint32_t to = cute::cast_smem_ptr_to_uint(smem);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = __shfl_sync(~0u, rows_[pass / 8], pass % 8, 8);
+        const int row = rows_[pass];
         // The swizzle repeats after two passes, so two registers hold all addresses.
         const uint32_t line = pass % 2 * kLinesPerPass + thread_ / 8;
         const uint32_t own = to + line * kDepthBytes + (chunk ^ line % 8) * 16;
-        if (row >= 0) {
-          copy_async(own + pass / 2 * 2 * kLinesPerPass * kDepthBytes,
-                     from + uint64_t(uint32_t(row)) * source.row_bytes, bytes);
-        }
+        // In C++, each row's product would be kept in two more registers.
+        const void* at;
+        asm("mad.wide.u32 %0, %1, %2, %3;"
+            : "=l"(at)
+            : "r"(row), "r"(source.row_bytes), "l"(from));
+        if (row >= 0) copy_async(own + pass / 2 * 2 * kLinesPerPass * kDepthBytes, at, bytes);
       }
     }
   };

@@ -31,6 +31,7 @@ class CountedQueue {
 // groups' ends, 32 at a time, and numbers the tiles without gaps. So an empty group costs nothing,
 // and no kernel has to run in front.
 struct Grouped : GroupedParams {
+  static constexpr bool kWaits = true;
   // Tiles of rows that meet a tile of weights one after the other, and so find it in L2.
   static constexpr int kBand = 16;
 
@@ -103,6 +104,8 @@ struct Grouped : GroupedParams {
 
 // Each row names its group, and is a tile of its own. For a few rows, that saves sorting them.
 struct Picked : PickedParams {
+  static constexpr bool kWaits = true;
+
   BYOC_DEVICE int count_tiles() const { return rows * tiles_n.value; }
   BYOC_DEVICE bool has(int) const { return true; }
   BYOC_DEVICE bool shares_right() const { return false; }

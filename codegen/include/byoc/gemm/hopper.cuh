@@ -43,6 +43,7 @@ struct Block {
   using Source = typename T::Source;
   using Queue = typename T::Scheduler::template Queue<typename T::Params>;
   using Sums = std::conditional_t<T::kExact, ExactAccumulators<T>, Accumulators<T>>;
+  static constexpr bool kWaits = kSchedulerWaits<typename T::Scheduler>;
 
   const typename T::Maps& maps;
   const typename T::Params& p;
@@ -106,8 +107,9 @@ struct Block {
       }
       if (first_tile) {
         // L2 is coherent, so operands can be on their way while the kernel before still runs.
+        // Once that has ended, the prefetches would only hold up the loads.
         const int ahead = min(work.last, work.first + kPrefetchBytes / T::kStageBytes);
-        if ((tile.row == 0 || tile.column == 0) && elected) {
+        if (!kWaits && (tile.row == 0 || tile.column == 0) && elected) {
 #pragma unroll 1
           for (int k = work.first; k < ahead; ++k) {
             if (tile.column == 0) a.prefetch(k, queue.rank());
@@ -261,6 +263,8 @@ BYOC_DEVICE void gemm(const typename T::Maps& maps, const typename T::Params& p,
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   constexpr int kProducerWarp = T::kConsumers * 4;
 
+  if (Block<T>::kWaits && warp < kProducerWarp) block.set_up(warp);  // ahead of the queue's wait
+
   // No block may leave while its partner can still reach its barriers. A split sum sees to that.
   const typename Block<T>::Queue queue(p);
   const bool splits = queue.ends_in_a_split();
@@ -276,7 +280,7 @@ BYOC_DEVICE void gemm(const typename T::Maps& maps, const typename T::Params& p,
     __syncwarp();
     if (splits || p.multicast) meet_cluster();
   } else {
-    block.set_up(warp);
+    if constexpr (!Block<T>::kWaits) block.set_up(warp);
     block.wait_for_barriers();
     if constexpr (T::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<T::kConsumerRegisters>();
     block.consume(queue, operands, smem, warp);

@@ -11,7 +11,7 @@
 //     int rank()                             the block's place in its cluster
 //   bool shares_right()                      which operand a multicast pair has in common
 // The kernel in front may still be running, so one that reads memory first calls
-// `wait_for_earlier_kernels(false)`.
+// `wait_for_earlier_kernels(false)`, and may say so with `kWaits`.
 //
 // A source brings a tile's operands to shared memory, one depth tile at a time. It has a type for
 // each main loop, which states its interface: gemm/dense/ has the plainest.
@@ -52,6 +52,11 @@ constexpr bool kIsUneven = false;
 template <class Scheduler, class Source>
 constexpr bool kIsUneven<GemmParams<Scheduler, Source>, std::void_t<decltype(&Source::place)>> =
     true;
+
+template <class Scheduler, class = void>
+constexpr bool kSchedulerWaits = false;
+template <class Scheduler>
+constexpr bool kSchedulerWaits<Scheduler, std::enable_if_t<Scheduler::kWaits>> = true;
 
 template <class Config>
 using ParamsOf = GemmParams<typename Config::Scheduler, typename Config::Source>;
