@@ -16,7 +16,7 @@ MANUAL = (Path(__file__).parents[2] / "docs/api.md").read_text()
 TARGETS = re.findall(r"`(sm_\w+)`", "".join(re.findall(r"^\| `sm_[^|]+", MANUAL, re.MULTILINE)))
 KINDS = {
     "attention", "conv", "conv_direct", "conv_halo", "conv_phased", "gemm", "pointwise", "reduce",
-    "rms_norm",
+    "rms_norm", "top_k", "counting_sort",
 }  # fmt: skip
 
 
@@ -27,7 +27,8 @@ def every_family(image, dense, depthwise, grouped, transposed, gamma, w):
     x = nn.conv2d_transpose(x, transposed, 2, data_layout="NHWC", kernel_layout="OHWI")
     heads = let(nn.rms_norm(x, gamma))
     y = op.matmul(nn.attention(heads, heads, heads), w)
-    return nn.softmax(y, 1), op.flip(y, 2)
+    order = op.argsort(op.topk(gamma, 2, ret_type="indices"))
+    return nn.softmax(y, 1), op.flip(y, 2), order
 
 
 def test_the_manual_lists_targets():
