@@ -66,4 +66,4 @@ class GroupsEmitter(Emitter):
         return emit.policies_of(self.spec.gemm)
 
     def choice(self, problem: GemmSpec, tma: bool) -> Choice:
-        return best_choice(problem, tma, self.spec.gemm.is_picked, is_decoded=True)
+        return best_choice(problem, tma, self.spec.gemm.is_picked, decodes=True)

@@ -101,7 +101,18 @@ def test_a_second_process_with_other_weights_imports_no_compiler(device, tmp_pat
     root = Path(byoc.__file__).parents[1]
     command = [sys.executable, "-c", PROGRAM, device]
     second = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=True, timeout=600)
-    assert json.loads(second.stdout) == [["tvm"] if device == "cuda" else [], reports]
+    assert json.loads(second.stdout) == [[], reports]
+
+
+def test_storing_and_loading_constants_prints_nothing(start, capfd):
+    def function(x):
+        return x.double().cumsum(0).argmax(0)
+
+    for wanted in (EVERYTHING, set()):
+        steps = start()
+        check(compiled, function, randn(5, 2))
+        assert set(steps) == wanted
+    assert capfd.readouterr() == ("", "")
 
 
 @both_ways
