@@ -23,7 +23,7 @@ from .bodies import shared_graphs
 # Each with the operators whose regions gain from it.
 _PASSES = (
     (attention, {"nn.softmax", "nn.attention", "nn.attention_bias"}),
-    (key_bounds, {"nn.softmax"}),
+    (key_bounds, {"nn.softmax", "nn.attention_bias"}),
     (norms, {"nn.layer_norm", "nn.rms_norm"}),
     (decodes, {"matmul"}),
     (batch_norm, {"matmul", *CONVOLUTIONS}),

@@ -16,7 +16,7 @@ from tvm.relax import op
 
 from ..codegen.attention.spec import EVERY_KEY, FEW_QUERIES, LARGEST_COUNT
 from ..codegen.errors import Unsupported
-from ..codegen.expr.sizes import ONE, ZERO, product
+from ..codegen.expr.sizes import ONE, ZERO, Shape, product
 from ..patterns.attention.bands import HIDING_FILL
 from ..patterns.attention.feeds import Feed, feeds
 from ..patterns.attention.lowering import Attention, attention_at
@@ -26,7 +26,8 @@ from ..patterns.region import known_shape
 from .bodies import reference, rewrite_bodies, with_bindings
 
 # With fewer keys there is little to skip, and with fewer heads the survey costs what it gains.
-_FEWEST_KEYS, _FEWEST_HEADS = 512, 32
+_FEWEST_KEYS, _FEWEST_HEADS = 512, 8
+_OPERATOR = "nn.attention_bias"
 _IN_PLACE = ("where", "astype", "logical_not", "broadcast_to")
 
 
@@ -62,7 +63,8 @@ def _source(read: ReadMask) -> Feed:
 def _surveys(attention: Attention) -> Iterator[tuple[Node, _Survey, int]]:
     """Each masking step that is worth a survey, and how many heads share that."""
     form, reads = attention.form, attention.masks
-    if any(read.bounds or read.band != EVERY_KEY for read in reads) or form.late_scale != 1:
+    is_limited = form.causal != "none" or any(r.bounds or r.band != EVERY_KEY for r in reads)
+    if is_limited or form.late_scale != 1:
         return
     for number, read in enumerate(reads):
         feed, matrix = _source(read), (attention.q.rows, attention.k.rows)
@@ -94,11 +96,15 @@ def _bounds(survey: _Survey, emit: Any) -> tuple[Any, Any]:
     mask, keys = reference(survey.mask), emit(_positions(survey.mask))
     if survey.fill is None:
         values = emit(op.astype(mask, "float32"))
-        hidden = emit(values < op.max(values, -1, True) + _number(HIDING_FILL, "float32"))
-    else:
-        hidden = mask if survey.drops_on else emit(op.logical_not(mask))
-    first = emit(op.min(op.where(hidden, _number(LARGEST_COUNT), keys), -1, True))
-    end = emit(op.max(op.where(hidden, _number(0), keys + _number(1)), -1, True))
+        mask = emit(values < op.max(values, -1, True) + _number(HIDING_FILL, "float32"))
+
+    def seen(otherwise: int) -> Any:
+        choices = keys, _number(otherwise)
+        return op.where(mask, *choices[:: -1 if survey.fill is None or survey.drops_on else 1])
+
+    least = emit(op.min(seen(LARGEST_COUNT), -1, True))
+    end = emit(op.max(seen(-1), -1, True) + _number(1))
+    first = emit(op.minimum(least, end))  # so that one kernel finds both
     if survey.fill == -math.inf:
         return first, end
     # A row whose keys are all lowered alike weighs them all.
@@ -110,26 +116,43 @@ def _bounds(survey: _Survey, emit: Any) -> tuple[Any, Any]:
     )
 
 
-def _attention(softmax: Node) -> Attention | None:
-    def free(node: Node) -> bool:
-        return node.index >= 0 and node.segment == softmax.segment
+def _lengths(anchor: Node) -> Shape:
+    """Those of the queries and of the keys."""
+    if anchor.op == "nn.softmax":
+        return (ONE, ONE, *(anchor.shape or ()))[-2:]
+    return tuple(arg.shape[1] if arg.shape else ONE for arg in anchor.args[:2])
 
-    *_, queries, keys = (ONE, ONE, *(softmax.shape or ()))
+
+def _attention(anchor: Node) -> Attention | None:
+    def free(node: Node) -> bool:
+        return node.index >= 0 and node.segment == anchor.segment
+
+    queries, keys = _lengths(anchor)
     if not keys.symbols and keys.factor < _FEWEST_KEYS:
         return None
     # The kernel for few queries surveys its masks itself.
     if not queries.symbols and queries.factor <= FEW_QUERIES:
         return None
     try:
-        attention = attention_at(softmax, free, free)
+        attention = attention_at(anchor, free, free)
         return attention if attention and attention.region("") else None
     except Unsupported:
         return None
 
 
+def _limited(node: Node, within: Any) -> Any:
+    """A masking step with the bounds behind it; an operator takes them with its bias."""
+    if node.op != _OPERATOR:
+        return op.where(within, node.value, _number(-math.inf, str(node.dtype)))
+    *operands, bias = node.value.args
+    bias = op.where(within, bias, _number(-math.inf, str(bias.ty.dtype)))
+    return ir.Call(node.value.op, [*operands, bias], node.attrs)
+
+
 def _rewrite_body(graph: Graph) -> Any:
     uses: dict[_Survey, dict[Node, int]] = defaultdict(dict)
-    for attention in filter(None, map(_attention, graph.by_op["nn.softmax"])):
+    anchors = *graph.by_op["nn.softmax"], *graph.by_op[_OPERATOR]
+    for attention in filter(None, map(_attention, anchors)):
         for node, survey, heads in _surveys(attention):
             uses[survey][node] = heads
     bindings: dict[Node, list[Any]] = defaultdict(list)
@@ -153,8 +176,7 @@ def _rewrite_body(graph: Graph) -> Any:
         keys = emit(_positions(survey.mask))
         within = emit(op.logical_and(keys >= first, keys < end))
         for node in heads_at:
-            limited = op.where(within, node.value, _number(-math.inf, str(node.dtype)))
-            bindings[node].append(relax.VarBinding(node.var, limited))
+            bindings[node].append(relax.VarBinding(node.var, _limited(node, within)))
     return with_bindings(graph, bindings)
 
 

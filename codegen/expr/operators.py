@@ -112,6 +112,10 @@ def _special(name: str) -> Callable[..., Any]:
 _erf, _sigmoid, _normal_cdf = map(_special, ("erf", "expit", "ndtr"))
 
 
+def _rounded_once(a: Any, b: Any, c: Any) -> Any:
+    return np.multiply(a, b, dtype=np.float64) + c
+
+
 def _gelu(x: Any) -> Any:
     return x * _normal_cdf(x)
 
@@ -150,6 +154,7 @@ OPERATORS: dict[str, Operator | Spelled] = {
     "square": Spelled("square", lambda f, x: f("multiply", x, x), traits=ARITHMETIC | GROWS),
     "multiply_add": Spelled(
         "ewise_fma", lambda f, a, b, c: f("add", f("multiply", a, b), c), traits=ARITHMETIC),
+    "fast_multiply_add": Operator(None, floats("fmaf({0}, {1}, {2})"), _rounded_once),
     "power": Operator("power", floats("powf({0}, {1})"), np.power, 60),
 
     "maximum": Operator("maximum", numbers("byoc::maximum({0}, {1})"), np.maximum, traits=PICKS),

@@ -1,7 +1,7 @@
 """Spreads a program's axes over blocks, threads and registers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..expr.dtypes import DTYPES
@@ -20,8 +20,15 @@ _MOST_VALUES = 64  # of one step, in a thread's registers
 _MOST_INSTRUCTIONS = 4000  # that unrolling may lead to
 _MOST_COLUMN_LANES = 8
 _SMALL_WINDOW = 32
+_AHEAD_BYTES = 0
 _LONGEST_GATHERED_RUN = 16
 STAGE_BYTES = 16 << 10  # as in pointwise/kernel.cuh
+
+
+class Ahead(NamedTuple):
+    accesses: frozenset[int]
+    axis: Axis
+    places: int
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,8 @@ class Schedule:
     The rest of the axes number the items. A block has `kept_threads` times `row_threads` threads,
     and neighbours differ in the row if `along_row`. `held` counts items of the row if there is
     one, and if that `is_long`, a thread takes them in a loop. A block with a `tile` takes
-    that many items, and stores them through shared memory.
+    that many items, and stores them through shared memory. With `taps`, the last lane is an axis of
+    the row. The loads of `ahead` are also asked for so many places further along a kept axis.
     """
 
     loops: Loops
@@ -42,6 +50,8 @@ class Schedule:
     along_row: bool = False
     is_long: bool = False
     tile: int = 0
+    taps: bool = False
+    ahead: Ahead | None = None
 
     @property
     def values(self) -> int:
@@ -261,16 +271,43 @@ def _columns(program: Program, loops: Loops, lanes: list[Axis]) -> Schedule:
         max(1, min((_most_values(program) + 8) // _count(lanes), 16)),
     )
     threads = min(_rounded_up(_BUSY_THREADS / columns), _rounded_up(length / 9))
-    stores = (program.access(step).axes() for step in program.numbers_of("store"))
-    if len(program.numbers_of(*REDUCTIONS)) > 1 or not all(
-        a.isdisjoint(program.row) for a in stores
-    ):
+    if len(program.numbers_of(*REDUCTIONS)) > 1 or program.stores_rows:
         threads = max(threads, _rounded_up(length / most))  # so that the row is read once
     neighbours = min(_rounded_up(columns), (8 if threads <= 64 else 4) if lanes else 16)
     threads = min(threads, _MOST_THREADS // neighbours)
     held, is_long = _share(items, threads, most)
     kept_threads = max(neighbours, _THREADS // threads)
     return Schedule(loops, tuple(lanes), kept_threads, held, threads, False, is_long)
+
+
+def _windows(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule | None:
+    """Where small windows slide along memory, a thread takes several, and reads them as one run."""
+    read = next((stream for stream in streams if stream.axis in loops.row), None)
+    window = product(axis.extent for axis in loops.row)
+    if not read or window.symbols or window.factor > _SMALL_WINDOW or program.stores_rows:
+        return None
+    index, taps = loops.accesses[read.access].index, read.axis.extent.factor
+    steps = [static(step) for step in range(1, taps + 1)]
+    if not loops.kept or index.factor_of(axis := loops.kept[-1]) not in steps:
+        return None
+    most = min(_VECTOR_BYTES // read.element_bytes, (_most_values(program) + 8) // window.factor)
+    if (width := math.gcd(axis.extent.factor, _rounded_up(most + 1) // 2 or 1)) == 1:
+        return None
+    outer, lanes = _taken(loops, axis, width)
+    loops.kept += outer
+    loops.row.remove(read.axis)
+    return Schedule(loops, (*lanes, read.axis), _THREADS, window.factor // taps, taps=True)
+
+
+def _ahead(program: Program, plan: Schedule, streams: list[_Stream]) -> Ahead | None:
+    loads = {int(program.steps[step].value) for step in program.numbers_of("load")}
+    read = {s.access: s.element_bytes for s in streams if s.access in loads}
+    each = sum(read.values()) * _count([*plan.loops.row, *plan.lanes])
+    for at, axis in enumerate(plan.loops.kept):
+        places = _AHEAD_BYTES // max(each * _count(plan.loops.kept[at + 1 :]), 1)
+        if 0 < places < _count([axis]) and not plan.is_long:
+            return Ahead(frozenset(read), axis, places)
+    return None
 
 
 def schedule(program: Program) -> Schedule:
@@ -281,6 +318,8 @@ def schedule(program: Program) -> Schedule:
         return _staged(program, loops, streams) or _pointwise(program, loops, streams)
     if not streams:
         return _rows(program, loops, [])
+    if windows := _windows(program, loops, streams):
+        return windows
     # A small window's taps are left to one thread, whose neighbours have the next windows.
     is_small = _count(loops.row) <= _SMALL_WINDOW and len(loops.row) > 1 and loops.kept
     if is_small and streams[0].axis in loops.row:
@@ -289,4 +328,5 @@ def schedule(program: Program) -> Schedule:
     width, is_row = _lanes_along(axis, streams), axis in loops.row
     outer, lanes = _taken(loops, axis, width if is_row else min(width, _MOST_COLUMN_LANES))
     (loops.row if is_row else loops.kept).extend(outer)
-    return (_rows if is_row else _columns)(program, loops, lanes)
+    plan = (_rows if is_row else _columns)(program, loops, lanes)
+    return replace(plan, ahead=_ahead(program, plan, streams))

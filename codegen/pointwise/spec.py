@@ -71,6 +71,11 @@ class Program:
     def numbers_of(self, *ops: str) -> list[int]:
         return [number for number, step in enumerate(self.steps) if step.op in ops]
 
+    @property
+    def stores_rows(self) -> bool:
+        """Whether a result has an element for each point of the row."""
+        return any(self.access(step).axes() & {*self.row} for step in self.numbers_of("store"))
+
     def touched(self, step: int) -> Size:
         """The most elements that a load or a store can reach."""
         is_look_up = len(self.steps[step].args) > (self.steps[step].op == "store")

@@ -1,5 +1,6 @@
 """Writes a program as CUDA. Each step is an array over what a thread computes side by side."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from ..expr import scalars
 from ..expr.dtypes import DTYPES
 from ..expr.indices import Atom, Axis, Given, Index, Within
 from ..expr.sizes import ONE, ZERO, product, static
+from .runs import run_of
 from .schedule import STAGE_BYTES, Schedule
 from .spec import ACCESSING, REDUCTIONS, Access, Program
 
@@ -43,6 +45,7 @@ class _Writer:
         self._values: dict[int, _Value] = {}
         self._written: set[int] = set()
         self._row_axes = {*plan.loops.row, *(plan.lanes if plan.along_row else ())}
+        self._row_axes.update(plan.lanes[-1:] * plan.taps)
         self._in_row: list[bool] = []
         for step in program.steps:
             own = step.op in ACCESSING and self._row_axes & self._access(step).axes()
@@ -97,16 +100,18 @@ class _Writer:
         terms += [f"Index({index.offset})"] * (index.offset != ZERO or not terms)
         return _joined(f"Index({' + '.join(terms)})", *(atom(a) for a, _ in index.terms))
 
-    def _guards(self, step: scalars.Step) -> _Value:
+    def _guards(self, step: scalars.Step, access: Access | None = None) -> _Value:
         return _all(
             _joined(f"{{}} < Index({guard.extent})", self._index(guard.index, step.args))
-            for guard in self._access(step).guards
+            for guard in (access or self._access(step)).guards
         )
 
     def _vector_start(self, step: scalars.Step) -> tuple[str, _Value] | None:
         """The lanes along which the access is one aligned vector, and where that starts."""
         access = self._access(step)
         for axis, dim in self._lanes.items():
+            if axis.extent.factor.bit_count() > 1:  # the taps of a window
+                continue
             rest = access.index - Index.of(axis)
             sizes = (rest.offset, *(factor for _, factor in rest.terms))
             if all(size.factor % axis.extent.factor == 0 for size in sizes):
@@ -118,8 +123,33 @@ class _Writer:
     def _vector_type(self, step: scalars.Step, dim: str) -> str:
         return f"byoc::Vector<{DTYPES[step.dtype].cuda}, {self._extents[dim]}>"
 
+    def _load_run(self, name: str, step: scalars.Step) -> _Value | None:
+        dtype = DTYPES[step.dtype]
+        windows, taps = self._plan.lanes
+        if step.args or not (run := run_of(self._access(step), windows, taps, 16 // dtype.bytes)):
+            return None
+        self._axes[run.axis] = _Value("k")
+        kind = f"byoc::Run<{dtype.cuda}, {run.axis.extent}, {run.head}, {run.width}>"
+        given = ", ".join(["[&](int k) {{ return {}; }}"] * 2)
+        parts = self._index(run.access.index, step.args), self._guards(step, run.access)
+        value = _joined(f"{kind}::load(t{run.access.tensor}, {given})", *parts)
+        text, dims, _ = self._define(kind, name, value)
+        return _Value(f"{text}[a * {run.stride} + b]", dims | {"a", "b"}, True)
+
+    def _prefetch(self, step: scalars.Step, index: _Value) -> None:
+        ahead, access = self._plan.ahead, self._access(step)
+        if not ahead or step.value not in ahead.accesses or access.guards:
+            return
+        if all(isinstance(atom, Axis) for atom in access.atoms()):
+            further = access.index.factor_of(ahead.axis) * static(ahead.places)
+            there = f"{{}} + {ahead.places} < Index({ahead.axis.extent})"
+            call = f"byoc::prefetch_to_l2(t{access.tensor} + {{}} + {further})"
+            self._each(_joined(f"if ({there}) {call}", self._axes[ahead.axis], index))
+
     def _load(self, name: str, step: scalars.Step) -> _Value:
         access, kind = self._access(step), DTYPES[step.dtype].cuda
+        if self._plan.taps and (run := self._load_run(name, step)):
+            return run
         if vector := self._vector_start(step):
             kind = self._vector_type(step, vector[0])
             value = _joined(f"{kind}::load(t{access.tensor} + {{}})", vector[1])
@@ -128,6 +158,7 @@ class _Writer:
         if access.guards:
             value = _joined(f"{{}} ? {{}} : {kind}{{{{}}}}", self._guards(step), value)
         text, dims, _ = self._define(kind, name, value)
+        self._prefetch(step, vector[1] if vector else self._index(access.index, step.args))
         return (
             _Value(f"{text}[{vector[0]}]", dims | {vector[0]}, True)
             if vector
@@ -170,18 +201,28 @@ class _Writer:
         self.lines[start:] = [head, *(f"  {line}" for line in self.lines[start:]), "}"]
         self._values = known
 
+    def _terms(self, step: scalars.Step) -> tuple[int, ...]:
+        """A reduction's argument; behind a condition, if it is padded with what changes nothing."""
+        source = self._steps[step.args[0]]
+        if source.op == "select" and (padding := self._steps[source.args[2]]).op == "constant":
+            if padding.value == {"sum": 0, "max": -math.inf}.get(step.op):
+                return source.args[:2]
+        return step.args
+
     def _reduce(self, name: str, step: scalars.Step) -> _Value:
         plan, kind = self._plan, DTYPES[step.dtype].computes_as
         lanes = frozenset(self._lanes.values())
         count = 1 if plan.along_row or not lanes else self._extents["a"]
-        total = _Value(f"{name}[a]", lanes) if count > 1 else _Value(f"{name}[0]")
+        total = _Value(f"{name}[a]", frozenset("a")) if count > 1 else _Value(f"{name}[0]")
         combine = f"byoc::{step.op.capitalize()}<{kind}>"
         self.lines.append(f"{kind} {name}[{count}];")
         self._each(_joined(f"{{}} = {combine}::start()", total))
-        with self._over_row(step.args):
-            term = self._computed(step.args[0])
+        *conditions, source = self._terms(step)
+        with self._over_row([*conditions, source]):
+            counts = _all([self._has_row, *map(self._computed, conditions)])
+            term = self._computed(source)
             statement = _joined(
-                f"if ({{0}}) {{1}} = {combine}::of({{1}}, {{2}})", self._has_row, total, term
+                f"if ({{0}}) {{1}} = {combine}::of({{1}}, {{2}})", counts, total, term
             )
             self._each(statement._replace(dims=lanes | self._held))
         stride = 1 if plan.along_row else plan.kept_threads
@@ -217,7 +258,9 @@ class _Writer:
             )
         else:
             args = list(map(self._computed, step.args))
-            text = scalars.cuda_text(self._steps, number, [a.text for a in args], is_delicate=True)
+            # A sum has no one order, so the rounding of its terms need not show either.
+            shows = any(user.op != "sum" for user in self._steps if number in user.args)
+            text = scalars.cuda_text(self._steps, number, [a.text for a in args], shows)
             value = _joined("", *args)._replace(text=text)
         return self._define(DTYPES[step.dtype].computes_as, name, value)
 
@@ -294,9 +337,11 @@ class _Writer:
         kept, row = (f"threadIdx.x {op} {inner}" for op in ("/%" if plan.along_row else "%/"))
         lanes = 1 if plan.along_row else self._extents.get("a", 1)
         wide = any(self._steps[n].dtype == "int64" for n in self._program.numbers_of(*REDUCTIONS))
-        words = lanes * plan.kept_threads * plan.row_threads * (1 + wide)
-        self.lines.append(f"__shared__ __align__(8) uint32_t partial[{words}];")
-        self.lines.append(f"const Index row_thread = {row};")
+        in_warp = 32 if plan.along_row else max(32 // plan.kept_threads, 1)  # of a row's threads
+        words = lanes * plan.kept_threads * -(-plan.row_threads // in_warp) * (1 + wide)
+        self.lines.append(f"__shared__ __align__(16) uint32_t partial[{words}];")
+        # The remainder tells nvcc which items every thread has.
+        self.lines.append(f"const Index row_thread = {row} % {plan.row_threads};")
         first = f"block * {plan.kept_threads} + {kept}"
         has = self._walk("item", plan.loops.kept, _Value(first))
         if not plan.is_long:

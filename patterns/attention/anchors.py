@@ -1,5 +1,6 @@
 """Recognises attention by its structure: TVM's operators, and a softmax between two matmuls."""
 
+import math
 from typing import NamedTuple, cast
 
 from ...codegen.attention.spec import FLOATS, Band, Causal
@@ -8,13 +9,21 @@ from ...codegen.expr.sizes import ONE, Layout, product
 from ..graph.nodes import Node
 from ..graph.views import RESHAPES, VIEWS
 from ..region import known_shape
-from .feeds import Feed, Usable, has_static_arguments, scaling
+from .feeds import Feed, Usable, has_static_arguments, scaling, uniform
 from .forms import LONGEST_PATH, Form, Leeway, MaskUse, Port, Steps, is_float_cast, keeps_order
 from .guards import add_guard
 from .scores import add_path, narrow, path_from_product
 from .steps import is_computed
 
 ANCHORS = ("nn.attention", "nn.attention_bias", "nn.attention_var_len", "nn.softmax")
+
+
+def _under_mask(bias: Node, usable: Usable) -> tuple[Node, Feed | None]:
+    """Of `where(keep, tensor, -inf)`, the tensor and the mask, which a kernel takes one by one."""
+    if bias.op == "where" and usable(bias) and not uniform(bias.args[1], usable):
+        if (fill := uniform(bias.args[2], usable)) and fill.value == -math.inf:
+            return bias.args[1], Feed((bias.args[0],), (bias, *fill.nodes), fill=fill.value)
+    return bias, None
 
 
 def _operator_form(node: Node, leeway: Leeway, usable: Usable) -> Form:
@@ -49,11 +58,14 @@ def _operator_form(node: Node, leeway: Leeway, usable: Usable) -> Form:
         # As in TVM's own lowering, an fp32 scale makes the scores fp32.
         wide = attrs.scale is not None and str(attrs.scale.ty) != q.dtype
         scores = (batch, heads, queries, known_shape(k)[1])
-        bias = MaskUse(node, Feed((others[0],)), scores, "float32" if wide else str(q.dtype))
-        if leeway.computes and is_computed(others[0], scores, scores, usable):
+        addend, hiding = _under_mask(others[0], usable)
+        bias = MaskUse(node, Feed((addend,)), scores, "float32" if wide else str(q.dtype))
+        if leeway.computes and is_computed(addend, scores, scores, usable):
             form.steps, form.scale = Steps(form.scale, node, bias=bias), 1.0
         else:
             form.masks = [bias]
+        if hiding:
+            form.masks.append(bias._replace(feed=hiding, replaces=True))
     return form
 
 

@@ -23,7 +23,8 @@ GLUE = ("split", "tuple")  # they have no value of their own
 _MOST_NODES, _MOST_INPUTS, _MOST_PLACES = 96, 200, 16
 # What a card computes in the time of a launch, and for an element in the time that it is moved.
 _INSTRUCTIONS_OF_A_LAUNCH, _INSTRUCTIONS_OF_A_MOVE = 5e7, 16
-_COPIED = VIEWS | arithmetic.FILLS | {*GLUE, "item", "strided_slice", "flip", "arange"}
+_UNFOLDED = VIEWS | arithmetic.FILLS | {"arange"}  # cheaper to compute than to read as constants
+_COPIED = _UNFOLDED | {*GLUE, "item", "strided_slice", "flip"}
 _IN_PLACE = (arithmetic.RULES.keys() | RESHAPES | {*GLUE} | REDUCING.keys()) - pools.RULES.keys()
 _PARTIAL = moves.PARTIAL | resizes.RULES.keys()
 # The ways from the result to a node, each with the number of elements that it computes there.
@@ -112,7 +113,7 @@ class _Growth:
             return False
         if node.op in REDUCING and not self._reduces:
             return False
-        if node in self._needs.constant and not (node.op in VIEWS or node.op in arithmetic.FILLS):
+        if node in self._needs.constant and node.op not in _UNFOLDED:
             return False
         users = [user for user in node.users if user in self._ways]
         is_whole = any(

@@ -172,17 +172,24 @@ def _norm(program: ProgramBuilder, node: Node, place: Place) -> int:
         variance, flags = row.mean(add("multiply", F32, x, x)), [True]
     else:
         mean, excess, variance = row.moments(x)
-        result = add("subtract", F32, add("subtract", F32, result, mean), excess)
         flags = [attrs.scale, attrs.center]
     factor = add("rsqrt", F32, add("add", F32, variance, program.number(attrs.epsilon, F32)))
-    result = add("multiply", F32, result, factor)
+    if node.op == "nn.rms_norm":
+        result = add("multiply", F32, result, factor)
+    else:
+        shift = add("negative", F32, add("multiply", F32, excess, factor))
+        result = add("fast_multiply_add", F32, add("subtract", F32, result, mean), factor, shift)
+    affine = {}
     along = [attrs.channel_axis] if hasattr(attrs, "channel_axis") else list(attrs.axes)
     for op, vector, is_on in zip(("multiply", "add"), node.args[1:], flags, strict=False):
         if is_on:
             if known_shape(vector) != tuple(shape[int(axis)] for axis in along):
                 raise Unsupported(f"{vector.name} cannot be shown to fit", Cause.SYMBOLIC_SIZE)
             own = program.value(vector, place.to([place.at[int(axis)] for axis in along]))
-            result = add(op, F32, result, program.cast(own, F32))
+            affine[op] = program.cast(own, F32)
+    if affine:
+        op = "fast_multiply_add" if len(affine) > 1 else next(iter(affine))
+        result = add(op, F32, result, *affine.values())
     return program.cast(result, dtype_of(node))
 
 

@@ -165,6 +165,13 @@ CASES = {
     "average pool": Case(
         lambda x: nn.avg_pool2d(x, 3, 1, 1, count_include_pad=False), [(2, 3, 6, 8)]
     ),
+    "halving pool": Case(lambda x: nn.avg_pool2d(x, 2, 2), [("n", 3, 6, 24)]),
+    "overlapping pool": Case(lambda x: nn.max_pool2d(x, 3, 2, 1), [(2, 3, "n", 32)]),
+    "pool of a slice": Case(
+        lambda x, b: nn.max_pool2d(part(x, 3, 3, 23) + b, (1, 5), 1, (0, 2)),
+        [(2, 3, 2, 28), (20,)],
+        dtype="float32",
+    ),
     "adaptive pool": Case(lambda x: nn.adaptive_avg_pool2d(x, (3, 2), "NHWC"), [(2, 7, 8, 8)]),
 }
 SIZES = ({"n": 5, "m": 3}, {"n": 37, "m": 1})

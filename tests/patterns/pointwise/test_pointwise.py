@@ -50,6 +50,8 @@ def test_few_kernels_take_all_of_it(name):
         "embedding",
         "softmax down columns",
         "open softmax",
+        "overlapping pool",
+        "pool of a slice",
     ]
 )
 def test_the_cuda_source_on_the_cpu(name):

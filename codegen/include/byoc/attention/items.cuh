@@ -25,7 +25,7 @@ struct Item {
   int batch, row, tiles;  // `row` is its first query, and `tiles` counts those of keys
   int first_key;
   int query_end, key_end, shift;  // of its sequence; `shift` moves the band
-  int open_first, open_end;       // the keys that lie within the bounds of all its queries
+  int bounds[2][2];               // the first keys and the ends of this thread's two queries
 
   BYOC_DEVICE int queries(const Params& p) const { return kPacked ? query_end : p.queries; }
   BYOC_DEVICE int keys(const Params& p) const { return kPacked ? key_end : p.keys; }
@@ -56,18 +56,19 @@ struct Item {
   // For the scores of the warp whose first query is `query`, in the tile that starts at `key`.
   BYOC_DEVICE void hide_unseen_keys(float (&scores)[T::kTileN / 2], const Params& p, int query,
                                     int key) const {
-    auto from_here = [&](auto limit) { return [=](int row) { return limit(row) - key; }; };
-    const auto end = from_here([&](int row) { return end_seen(p, row); });
-    const auto first = from_here([&](int row) { return first_seen(p, row); });
-    if (end(query) < T::kTileN) hide<true>(scores, query, end);
-    if (kBanded && first(query + kWarpRows - 1) > 0) hide<false>(scores, query, first);
+    auto row = [&](int half) { return query + int(threadIdx.x % 32 / 4) + half * 8; };
+    auto end = [&](int half) {
+      return (kBounded ? bounds[1][half] : end_seen(p, row(half))) - key;
+    };
+    auto first = [&](int half) {
+      return (kBounded ? bounds[0][half] : first_seen(p, row(half))) - key;
+    };
     if constexpr (kBounded) {
-      if (key < open_first) {
-        hide<false>(scores, query, from_here([&](int row) { return bound(p, 0, row); }));
-      }
-      if (key + T::kTileN > open_end) {
-        hide<true>(scores, query, from_here([&](int row) { return bound(p, 1, row); }));
-      }
+      if (__any_sync(kWholeWarp, min(end(0), end(1)) < T::kTileN)) hide<true>(scores, end);
+      if (__any_sync(kWholeWarp, max(first(0), first(1)) > 0)) hide<false>(scores, first);
+    } else {
+      if (end_seen(p, query) - key < T::kTileN) hide<true>(scores, end);
+      if (kBanded && first_seen(p, query + kWarpRows - 1) > key) hide<false>(scores, first);
     }
   }
 
@@ -82,36 +83,41 @@ struct Item {
 
   // Hides the columns from each row's limit on, or those before it.
   template <bool Later, class Limit>
-  BYOC_DEVICE static void hide(float (&scores)[T::kTileN / 2], int query, Limit limit) {
+  BYOC_DEVICE static void hide(float (&scores)[T::kTileN / 2], Limit limit) {
     const int lane = threadIdx.x % 32;
-    const int limits[2] = {limit(query + lane / 4) - lane % 4 * 2,
-                           limit(query + lane / 4 + 8) - lane % 4 * 2};
+    const int limits[2] = {limit(0) - lane % 4 * 2, limit(1) - lane % 4 * 2};
 #pragma unroll
     for (int i = 0; i < T::kTileN / 2; ++i) {
       if ((i / 4 * 8 + i % 2 >= limits[i / 2 % 2]) == Later) scores[i] = kMinusInfinity;
     }
   }
 
-  // A query's first key for `side` 0, and the one behind its last for 1.
-  BYOC_DEVICE int bound(const Params& p, int side, int query) const {
-    const View& view = p.bounds[side];
-    if (!view.data) return side * p.keys;
-    const int64_t at = view.batch(batch) + min(query, p.queries - 1) * view.row_stride;
-    return min(max(static_cast<const int*>(view.data)[at], 0), p.keys);
-  }
-
+  // Finding a head's bounds is a loop, which no load passes. So it comes first, and they all follow.
   BYOC_DEVICE void narrow_to_bounds(const Params& p, int& first, int& end) {
+    const int* heads[2];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      heads[side] = static_cast<const int*>(p.bounds[side].data) + p.bounds[side].batch(batch);
+    }
+    // A query's first key for `side` 0, and the one behind its last for 1.
+    auto bound = [&](int side, int query) {
+      const int64_t at = min(query, p.queries - 1) * p.bounds[side].row_stride;
+      return min(max(p.bounds[side].data ? heads[side][at] : side * p.keys, 0), p.keys);
+    };
+    const int lane = threadIdx.x % 32;
     int least = p.keys, most = 0;
-    open_first = 0, open_end = p.keys;
 #pragma unroll
     for (int line = 0; line < T::kTileM; line += 32) {
-      const int query = row + min(line + int(threadIdx.x % 32), T::kTileM - 1);
-      const int from = bound(p, 0, query), to = bound(p, 1, query);
-      open_first = max(open_first, from), open_end = min(open_end, to);
+      const int query = row + min(line + lane, T::kTileM - 1);
+      const int from = bound(0, query), to = bound(1, query);
       if (from < to) least = min(least, from), most = max(most, to);
     }
-    open_first = __reduce_max_sync(kWholeWarp, open_first);
-    open_end = __reduce_min_sync(kWholeWarp, open_end);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = row + threadIdx.x / 32 * kWarpRows + lane / 4 + half * 8;
+      bounds[0][half] = max(bound(0, query), first_seen(p, query));
+      bounds[1][half] = min(bound(1, query), end_seen(p, query));
+    }
     first = max(first, __reduce_min_sync(kWholeWarp, least));
     end = min(end, __reduce_max_sync(kWholeWarp, most));
   }

@@ -17,6 +17,37 @@ BYOC_DEVICE Index quotient(Index dividend, Index divisor) {
   return dividend / (divisor ? divisor : 1);
 }
 
+// `Count` neighbours, which are read as vectors but for the first `Head` and for what is left over.
+template <class T, int Count, int Head, int Width>
+struct Run {
+  static constexpr int kVectors = (Count - Head) / Width, kEnd = Head + kVectors * Width;
+  Vector<T, Width> vectors[kVectors];
+  T singles[Count];
+
+  // What holds for the first element of a vector holds for all of it.
+  template <class Position, class Inside>
+  BYOC_DEVICE static Run load(const T* tensor, Position position, Inside inside) {
+    Run run;
+    BYOC_EACH(k, Count) {
+      if (k < Head || k >= kEnd) {
+        run.singles[k] = inside(k) ? tensor[position(k)] : T{};
+      } else if ((k - Head) % Width == 0) {
+        run.vectors[(k - Head) / Width] =
+            inside(k) ? Vector<T, Width>::load(tensor + position(k)) : Vector<T, Width>{};
+      }
+    }
+    return run;
+  }
+
+  BYOC_DEVICE T operator[](int k) const {
+    return k < Head || k >= kEnd ? singles[k] : vectors[(k - Head) / Width][(k - Head) % Width];
+  }
+};
+
+BYOC_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // The one buffer through which a block's results change their order.
 BYOC_DEVICE uint4* stage_words() {
   __shared__ uint4 words[1024];
@@ -65,7 +96,7 @@ struct Min {
 };
 
 // Gives each of `Count` threads that lie `Stride` apart their common totals, in a fixed order.
-// Both are powers of two. `memory` has room for the values of all threads of the block.
+// Both are powers of two. `memory` has room for the totals of each warp of the block.
 template <class Combine, int Stride, int Count, class T, int Lanes>
 BYOC_DEVICE void combine_threads(T (&values)[Lanes], void* memory) {
   constexpr int kGroup = Stride * Count, kStep = Stride > 32 ? Stride : 32;
@@ -74,16 +105,26 @@ BYOC_DEVICE void combine_threads(T (&values)[Lanes], void* memory) {
     BYOC_EACH(i, Lanes) values[i] = Combine::of(values[i], __shfl_xor_sync(~0u, values[i], distance));
   }
   if constexpr (kGroup > kStep) {
-    T* partial = static_cast<T*>(memory);
+    constexpr int kParts = kGroup / kStep, kTotals = Stride * Lanes;
+    T* partial = static_cast<T*>(memory) + threadIdx.x / kGroup * kParts * kTotals;
+    const unsigned own = threadIdx.x % kGroup, column = own % Stride;
+    auto total = [&](int at) {
+      T found = partial[at];
+      BYOC_EACH(part, kParts - 1) found = Combine::of(found, partial[(part + 1) * kTotals + at]);
+      return found;
+    };
     __syncthreads();  // the reduction before may still be reading
-    BYOC_EACH(i, Lanes) partial[i * blockDim.x + threadIdx.x] = values[i];
+    if (own % kStep < Stride) {
+      BYOC_EACH(i, Lanes) partial[own / kStep * kTotals + i * Stride + column] = values[i];
+    }
     __syncthreads();
-    partial += threadIdx.x / kGroup * kGroup + threadIdx.x % kStep;
-    BYOC_EACH(i, Lanes) {
-      values[i] = partial[i * blockDim.x];
-      BYOC_EACH(part, kGroup / kStep - 1) {
-        values[i] = Combine::of(values[i], partial[i * blockDim.x + (part + 1) * kStep]);
-      }
+    if constexpr (Lanes * kParts <= 16) {
+      BYOC_EACH(i, Lanes) values[i] = total(i * Stride + column);
+    } else {
+      // One more barrier costs less than every thread's finding all of its totals.
+      for (unsigned at = own; at < kTotals; at += kGroup) partial[at] = total(at);
+      __syncthreads();
+      BYOC_EACH(i, Lanes) values[i] = partial[i * Stride + column];
     }
   }
 }
