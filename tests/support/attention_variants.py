@@ -157,6 +157,17 @@ def documents(arrays, rng):
     kept[1::2, :, :3] = False
 
 
+def gapped_documents(arrays, rng):
+    """As a bias, whose values differ, and which also hides keys within the bounds."""
+    bias = arrays[-1]
+    documents([kept := np.empty(bias.shape, bool)], rng)
+    bias[~kept | (rng.random(bias.shape) < 0.1)] = -np.inf
+
+
+def masked_bias(q, k, v, bias, kept):
+    return op.nn.attention_bias(q, k, v, op.where(kept, bias, like(bias, -np.inf)))
+
+
 def packed(causal=None, window=None):
     def body(q, k, v, rows, columns):
         longest, size = const(1 << 20, "int32"), window and ir.prim.IntImm("int32", window)
@@ -217,6 +228,17 @@ VARIANTS = {
         "bounds for each query, bfloat16 mask, bool mask",
         BF16,
         documents,
+    ),
+    "surveyed bias": Variant(
+        op.nn.attention_bias,
+        [*by_position(64, 8), ("b", 1, "s", "t")],
+        "bounds for each query, float16 mask",
+        prepare=gapped_documents,
+    ),
+    "bias under a mask": Variant(
+        masked_bias,
+        [*by_position(64), (1, 2, "s", "t"), ("b", 1, 1, "t", "bool")],
+        "float16 mask, bool mask",
     ),
     "packed": Variant(packed(), [*by_position(64), *_STARTS], "packed", F16, one_faulty_sequence),
     "packed and causal": Variant(

@@ -161,10 +161,21 @@ def test_layers_share_one_survey_of_their_mask(kind):
     mod = module(body, (2, 16, "s", 8), (2, 1, "s", "s", dtype), dtype=F32)
     regions = byoc.explain(mod).regions
     assert ["bounds" in r.problem for r in regions if "attention" in r.pattern] == [True] * 2
-    assert sum(row.operators.count("min") for row in regions) == 1
+    assert ["max" in row.operators for row in regions if "min" in row.operators] == [True]
     x, _ = random_inputs(mod, {"s": 12})
     kept = np.array([[abs(AHEAD) < 3], [(AHEAD <= 0) & (np.arange(12) > 4)]])
     arrays = [x, kept if kind == "bool" else np.where(kept, 0, LOWEST).astype(F32)]
+    (got,) = Runner(byoc.compile(mod, "cpu"))(*arrays)
+    assert_close(got, interpret(mod, arrays, {"s": 12})[0])
+
+
+def test_a_bias_is_not_surveyed_where_a_causal_mask_may_hide_its_largest_value():
+    def body(x, bias):
+        return op.nn.attention_bias(x, x, x, bias, causal_mask="TopLeft")
+
+    mod = module(body, (1, "s", 8, 8), (1, 1, "s", "s"), dtype=F32)
+    x, _ = random_inputs(mod, {"s": 12})
+    arrays = [x, np.where(np.arange(12) > 4, 0 * AHEAD, LOWEST).astype(F32)[None, None]]
     (got,) = Runner(byoc.compile(mod, "cpu"))(*arrays)
     assert_close(got, interpret(mod, arrays, {"s": 12})[0])
 
