@@ -16,6 +16,7 @@ from tvm.relax import op
 
 from ..codegen.attention.spec import EVERY_KEY, FEW_QUERIES, LARGEST_COUNT
 from ..codegen.errors import Unsupported
+from ..codegen.expr.dtypes import DTYPES
 from ..codegen.expr.sizes import ONE, ZERO, Shape, product
 from ..patterns.attention.bands import HIDING_FILL
 from ..patterns.attention.feeds import Feed, feeds
@@ -26,7 +27,7 @@ from ..patterns.region import known_shape
 from .bodies import reference, rewrite_bodies, with_bindings
 
 # With fewer keys there is little to skip, and with fewer heads the survey costs what it gains.
-_FEWEST_KEYS, _FEWEST_HEADS = 512, 8
+_FEWEST_KEYS, _FEWEST_HEADS_PER_BYTE = 512, 8
 _OPERATOR = "nn.attention_bias"
 _IN_PLACE = ("where", "astype", "logical_not", "broadcast_to")
 
@@ -102,18 +103,17 @@ def _bounds(survey: _Survey, emit: Any) -> tuple[Any, Any]:
         choices = keys, _number(otherwise)
         return op.where(mask, *choices[:: -1 if survey.fill is None or survey.drops_on else 1])
 
-    least = emit(op.min(seen(LARGEST_COUNT), -1, True))
+    first = emit(op.min(seen(LARGEST_COUNT), -1, True))
     end = emit(op.max(seen(-1), -1, True) + _number(1))
-    first = emit(op.minimum(least, end))  # so that one kernel finds both
-    if survey.fill == -math.inf:
-        return first, end
-    # A row whose keys are all lowered alike weighs them all.
-    limit = _number((survey.fill or HIDING_FILL) / -4, "float32")
-    sizes = (op.max(op.abs(op.astype(reference(bias), "float32"))) for bias in survey.biases)
-    hides = emit(functools.reduce(op.logical_and, (size < limit for size in sizes), first < end))
-    return emit(op.where(hides, first, _number(0))), emit(
-        op.where(hides, end, _number(LARGEST_COUNT))
-    )
+    if survey.fill != -math.inf:
+        # A row whose keys are all lowered alike weighs them all.
+        limit = _number((survey.fill or HIDING_FILL) / -4, "float32")
+        sizes = (op.max(op.abs(op.astype(reference(bias), "float32"))) for bias in survey.biases)
+        tame = [emit(size < limit) for size in sizes]
+        hides = emit(functools.reduce(op.logical_and, tame, first < end))
+        first = emit(op.where(hides, first, _number(0)))
+        end = emit(op.where(hides, end, _number(LARGEST_COUNT)))
+    return emit(op.minimum(first, end)), end  # one result needs both, so one kernel finds them
 
 
 def _lengths(anchor: Node) -> Shape:
@@ -168,7 +168,7 @@ def _rewrite_body(graph: Graph) -> Any:
         return var
 
     for survey, heads_at in uses.items():
-        if sum(heads_at.values()) < _FEWEST_HEADS:
+        if sum(heads_at.values()) < _FEWEST_HEADS_PER_BYTE * DTYPES[str(survey.mask.dtype)].bytes:
             continue
         earliest = min(heads_at, key=lambda node: node.index)
         emit = functools.partial(emit_before, earliest)

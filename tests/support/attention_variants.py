@@ -231,7 +231,7 @@ VARIANTS = {
     ),
     "surveyed bias": Variant(
         op.nn.attention_bias,
-        [*by_position(64, 8), ("b", 1, "s", "t")],
+        [*by_position(64, 16), ("b", 1, "s", "t")],
         "bounds for each query, float16 mask",
         prepare=gapped_documents,
     ),

@@ -161,7 +161,7 @@ def test_layers_share_one_survey_of_their_mask(kind):
     mod = module(body, (2, 16, "s", 8), (2, 1, "s", "s", dtype), dtype=F32)
     regions = byoc.explain(mod).regions
     assert ["bounds" in r.problem for r in regions if "attention" in r.pattern] == [True] * 2
-    assert ["max" in row.operators for row in regions if "min" in row.operators] == [True]
+    assert [row.pattern for row in regions if "attention" not in row.pattern] == ["cutlass.reduce"]
     x, _ = random_inputs(mod, {"s": 12})
     kept = np.array([[abs(AHEAD) < 3], [(AHEAD <= 0) & (np.arange(12) > 4)]])
     arrays = [x, kept if kind == "bool" else np.where(kept, 0, LOWEST).astype(F32)]
@@ -173,7 +173,7 @@ def test_a_bias_is_not_surveyed_where_a_causal_mask_may_hide_its_largest_value()
     def body(x, bias):
         return op.nn.attention_bias(x, x, x, bias, causal_mask="TopLeft")
 
-    mod = module(body, (1, "s", 8, 8), (1, 1, "s", "s"), dtype=F32)
+    mod = module(body, (1, "s", 32, 8), (1, 1, "s", "s"), dtype=F32)
     x, _ = random_inputs(mod, {"s": 12})
     arrays = [x, np.where(np.arange(12) > 4, 0 * AHEAD, LOWEST).astype(F32)[None, None]]
     (got,) = Runner(byoc.compile(mod, "cpu"))(*arrays)
