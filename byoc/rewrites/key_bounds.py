@@ -1,7 +1,8 @@
 """Finds each query's first and last key in a mask that attention must read as a tensor.
 
 The scores are then masked by those bounds too. That changes no weight, but a kernel skips the tiles
-outside them. All heads and layers that share a mask share this survey of it.
+outside them. Where the bounds say all that a row of the mask does, the kernel does not read it.
+All heads and layers that share a mask share this survey of it.
 """
 
 import functools
@@ -20,6 +21,7 @@ from ..codegen.expr.dtypes import DTYPES
 from ..codegen.expr.sizes import ONE, ZERO, Shape, product
 from ..patterns.attention.bands import HIDING_FILL
 from ..patterns.attention.feeds import Feed, feeds
+from ..patterns.attention.forms import MaskUse
 from ..patterns.attention.lowering import Attention, attention_at
 from ..patterns.attention.masks import ReadMask
 from ..patterns.graph.nodes import Graph, Node
@@ -61,11 +63,13 @@ def _source(read: ReadMask) -> Feed:
     )
 
 
-def _surveys(attention: Attention) -> Iterator[tuple[Node, _Survey, int]]:
+def _surveys(attention: Attention) -> Iterator[tuple[MaskUse, _Survey, int]]:
     """Each masking step that is worth a survey, and how many heads share that."""
     form, reads = attention.form, attention.masks
     is_limited = form.causal != "none" or any(r.bounds or r.band != EVERY_KEY for r in reads)
-    if is_limited or form.late_scale != 1:
+    # An operator's bias takes one mask, and the bounds are to be that.
+    is_full = len(reads) > 1 and form.first.op == _OPERATOR
+    if is_limited or is_full or form.late_scale != 1:
         return
     for number, read in enumerate(reads):
         feed, matrix = _source(read), (attention.q.rows, attention.k.rows)
@@ -89,22 +93,25 @@ def _surveys(attention: Attention) -> Iterator[tuple[Node, _Survey, int]]:
             )
         if hides:
             survey = _Survey(feed.base, feed.fill, feed.drops_on, biases, read.use.node.segment)
-            yield read.use.node, survey, heads.factor
+            yield read.use, survey, heads.factor
             return
 
 
-def _bounds(survey: _Survey, emit: Any) -> tuple[Any, Any]:
+def _bounds(survey: _Survey, emit: Any) -> tuple[Any, Any, Any]:
+    """Each query's first key, the one behind its last, and whether all between are left open."""
     mask, keys = reference(survey.mask), emit(_positions(survey.mask))
+    is_open = _number(1)
     if survey.fill is None:
         values = emit(op.astype(mask, "float32"))
+        is_open = op.astype(op.equal(values, _number(0, "float32")), "int32")
         mask = emit(values < op.max(values, -1, True) + _number(HIDING_FILL, "float32"))
 
-    def seen(otherwise: int) -> Any:
-        choices = keys, _number(otherwise)
+    def where_seen(value: Any, otherwise: int) -> Any:
+        choices = value, _number(otherwise)
         return op.where(mask, *choices[:: -1 if survey.fill is None or survey.drops_on else 1])
 
-    first = emit(op.min(seen(LARGEST_COUNT), -1, True))
-    end = emit(op.max(seen(-1), -1, True) + _number(1))
+    first = emit(op.min(where_seen(keys, LARGEST_COUNT), -1, True))
+    end = emit(op.max(where_seen(keys, -1), -1, True) + _number(1))
     if survey.fill != -math.inf:
         # A row whose keys are all lowered alike weighs them all.
         limit = _number((survey.fill or HIDING_FILL) / -4, "float32")
@@ -113,7 +120,7 @@ def _bounds(survey: _Survey, emit: Any) -> tuple[Any, Any]:
         hides = emit(functools.reduce(op.logical_and, tame, first < end))
         first = emit(op.where(hides, first, _number(0)))
         end = emit(op.where(hides, end, _number(LARGEST_COUNT)))
-    return emit(op.minimum(first, end)), end  # one result needs both, so one kernel finds them
+    return first, end, emit(op.sum(where_seen(is_open, 0), -1, True) >= end - first)
 
 
 def _lengths(anchor: Node) -> Shape:
@@ -140,21 +147,30 @@ def _attention(anchor: Node) -> Attention | None:
         return None
 
 
-def _limited(node: Node, within: Any) -> Any:
-    """A masking step with the bounds behind it; an operator takes them with its bias."""
+def _limited(use: MaskUse, survey: _Survey, within: Any, is_plain: Any) -> Any:
+    """The masking step, with the bounds behind it, and in its place for the rows that are plain."""
+    node, operand = use.node, use.feed.base
+    mask = reference(operand)
+    # A mask that was broadcast would look like a bias of each head.
+    if product(known_shape(operand)) == product(known_shape(survey.mask)):
+        neutral = _number(use.replaces and not use.feed.drops_on, str(operand.dtype))
+        mask = op.where(is_plain, neutral, mask)
+
+    def bounded(value: Any, dtype: str | None) -> Any:
+        return op.where(within, value, _number(-math.inf, str(dtype)))
+
+    args = [mask if arg is operand else reference(arg) for arg in node.args]
     if node.op != _OPERATOR:
-        return op.where(within, node.value, _number(-math.inf, str(node.dtype)))
-    *operands, bias = node.value.args
-    bias = op.where(within, bias, _number(-math.inf, str(bias.ty.dtype)))
-    return ir.Call(node.value.op, [*operands, bias], node.attrs)
+        return bounded(ir.Call(node.value.op, args, node.attrs), node.dtype)
+    return ir.Call(node.value.op, [*args[:3], bounded(mask, operand.dtype)], node.attrs)
 
 
 def _rewrite_body(graph: Graph) -> Any:
-    uses: dict[_Survey, dict[Node, int]] = defaultdict(dict)
+    uses: dict[_Survey, dict[MaskUse, int]] = defaultdict(dict)
     anchors = *graph.by_op["nn.softmax"], *graph.by_op[_OPERATOR]
     for attention in filter(None, map(_attention, anchors)):
-        for node, survey, heads in _surveys(attention):
-            uses[survey][node] = heads
+        for use, survey, heads in _surveys(attention):
+            uses[survey][use] = heads
     bindings: dict[Node, list[Any]] = defaultdict(list)
     builder = relax.BlockBuilder()
 
@@ -170,13 +186,14 @@ def _rewrite_body(graph: Graph) -> Any:
     for survey, heads_at in uses.items():
         if sum(heads_at.values()) < _FEWEST_HEADS_PER_BYTE * DTYPES[str(survey.mask.dtype)].bytes:
             continue
-        earliest = min(heads_at, key=lambda node: node.index)
+        earliest = min((use.node for use in heads_at), key=lambda node: node.index)
         emit = functools.partial(emit_before, earliest)
-        first, end = _bounds(survey, emit)
+        first, end, is_plain = _bounds(survey, emit)
         keys = emit(_positions(survey.mask))
         within = emit(op.logical_and(keys >= first, keys < end))
-        for node in heads_at:
-            bindings[node].append(relax.VarBinding(node.var, _limited(node, within)))
+        for use in heads_at:
+            limited = _limited(use, survey, within, is_plain)
+            bindings[use.node].append(relax.VarBinding(use.node.var, limited))
     return with_bindings(graph, bindings)
 
 

@@ -15,7 +15,7 @@ _FEW_KEYS = 64
 
 def mask_rows(spec: AttentionSpec) -> Size:
     """So many rows in a row show all that the masks hold for a group."""
-    views = [mask.view for mask in spec.masks]
+    views = [part.view for part in (*spec.masks, spec.exemption) if part]
     if any(view.sharing_heads % spec.group for view in views):
         return Size(WARP_ROWS)
     return spec.queries if any(view.row_stride != ZERO for view in views) else Size(1)

@@ -14,7 +14,7 @@ from . import prologues
 from .decoding import DecodeKernel, mask_rows
 from .kernels import Kernel, round_up, tile_alignment
 from .plan import Plan
-from .spec import LARGEST_COUNT, AttentionSpec, Mask, ScoreSteps, View
+from .spec import LARGEST_COUNT, AttentionSpec, ScoreSteps, View
 
 _GUARDS = {"none": "kNone", "all_masked": "kAllMasked", "any_nan": "kAnyNan"}
 
@@ -31,10 +31,12 @@ def _tile_members(spec: AttentionSpec, view: View) -> list[str]:
     ]
 
 
-def _mask_struct(name: str, spec: AttentionSpec, mask: Mask) -> str:
+def _mask_struct(name: str, spec: AttentionSpec, number: int) -> str:
+    mask = spec.masks[number]
     lines = [
         f"using Sum = {DTYPES[mask.sum_dtype].cuda};",
         constants("bool", kDropsOn=mask.drops_on, kReplaces=mask.replaces),
+        constants("bool", kExempts=bool(spec.exempt_rows(number))),
     ]
     return struct(name, [*_tile_members(spec, mask.view), *lines])
 
@@ -101,7 +103,6 @@ def _operand_names(spec: AttentionSpec) -> list[str]:
 
 def _structs(spec: AttentionSpec, tile_n: int, config: list[str]) -> list[str]:
     """`config` is what only one kernel's Config has."""
-    masks = zip(_mask_names(spec), spec.masks, strict=True)
     operands = zip(_operand_names(spec), spec.step_operands, strict=True)
     common = [
         f"using Element = {DTYPES[spec.dtype].cuda};",
@@ -110,7 +111,7 @@ def _structs(spec: AttentionSpec, tile_n: int, config: list[str]) -> list[str]:
         constants("auto", kGuard=f"byoc::attention::Guard::{_GUARDS[spec.guard]}"),
     ]
     return [
-        *(_mask_struct(name, spec, mask) for name, mask in masks),
+        *(_mask_struct(name, spec, number) for number, name in enumerate(_mask_names(spec))),
         *(struct(name, _tile_members(spec, view)) for name, view in operands),
         *([_steps_struct(spec, spec.steps)] if spec.steps else []),
         struct("Config", [*common, *_variant_config(spec), *config]),
@@ -219,6 +220,8 @@ def _variant_fields(spec: AttentionSpec) -> Iterator[tuple[str, object]]:
     if spec.sink:
         yield "sink", _operand(spec, spec.sink.view)
         yield "sink_scale", _float(1 / spec.late_scale)
+    if spec.exemption:
+        yield "exempt", _operand(spec, spec.exemption.view)
 
 
 def _decode_layout(spec: AttentionSpec, kernel: DecodeKernel) -> str:

@@ -101,8 +101,9 @@ def evaluate(spec: AttentionSpec, arrays: Sequence[np.ndarray], symbols: Sequenc
         if spec.steps:
             scores = _stepped(spec.steps, scores, list(map(read, spec.steps.operands)))
         scores = scores * np.float32(spec.scale)
-        for mask in spec.masks:
-            scores = _masked(scores, mask, read(mask.view))
+        for number, mask in enumerate(spec.masks):
+            masked, exempt = _masked(scores, mask, read(mask.view)), spec.exempt_rows(number)
+            scores = np.where(read(exempt, rows, one), scores, masked) if exempt else masked
         if bounds := spec.bounds:
             first = read(bounds.first, rows, one) if bounds.first else 0
             scores = _within(scores, first, read(bounds.end, rows, one) if bounds.end else keys)

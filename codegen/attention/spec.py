@@ -93,6 +93,15 @@ class Bounds:
 
 
 @dataclass(frozen=True)
+class Exemption:
+    """A column of booleans: the queries whose scores the mask of that number leaves as they are."""
+
+    FIRST_FORMAT: ClassVar[int] = 2
+    mask: int
+    view: View
+
+
+@dataclass(frozen=True)
 class Packed:
     """The tensors that say where each sequence starts, among the queries and among the keys."""
 
@@ -181,6 +190,7 @@ class AttentionSpec(Spec):
     # If their number is only known to be that of the keys when the call checks it.
     value_rows: Size | None = field(default=None, metadata=OPTIONAL)
     prologue: Prologue | None = field(default=None, metadata=OPTIONAL)
+    exemption: Exemption | None = field(default=None, metadata=OPTIONAL)
 
     def in_place(self) -> Mapping[int, int]:
         return dict(self.prologue.written if self.prologue else ())
@@ -204,6 +214,9 @@ class AttentionSpec(Spec):
     @property
     def step_operands(self) -> tuple[View, ...]:
         return self.steps.operands if self.steps else ()
+
+    def exempt_rows(self, mask: int) -> View | None:
+        return self.exemption.view if self.exemption and self.exemption.mask == mask else None
 
     @property
     def group(self) -> int:
@@ -244,7 +257,7 @@ class AttentionSpec(Spec):
     def with_views(self, change: Callable[[View, Size, Size], View]) -> "AttentionSpec":
         """`change` gets each view, with its rows and its columns."""
         queries, keys, depth = self.queries, self.keys, Size(self.depth)
-        steps, bounds, sink = self.steps, self.bounds, self.sink
+        steps, bounds, sink, exemption = self.steps, self.bounds, self.sink, self.exemption
         if steps:
             steps = replace(steps, operands=tuple(change(v, queries, keys) for v in steps.operands))
         if bounds:
@@ -258,6 +271,7 @@ class AttentionSpec(Spec):
             steps=steps,
             bounds=bounds,
             sink=sink and Sink(change(sink.view, queries, ONE)),
+            exemption=exemption and replace(exemption, view=change(exemption.view, queries, ONE)),
             out=change(self.out, queries, Size(self.value_depth)),
         )
 
@@ -352,6 +366,7 @@ class AttentionSpec(Spec):
             features.append(f"{' + '.join(dict.fromkeys(ops)) or 'steps'} on the scores")
         features += ["sinks"] * bool(self.sink)
         features += [f"{self.dtype_of(mask.view)} mask" for mask in self.masks]
+        features += ["exempt rows"] * bool(self.exemption)
         features += ["zeros for masked rows"] * (self.guard != "none")
         if self.prologue:
             features.append("steps in front" + ", cache written in place" * bool(self.in_place()))

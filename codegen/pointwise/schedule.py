@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..expr.dtypes import DTYPES
-from ..expr.indices import Axis, Given
+from ..expr.indices import Axis, Given, Index, flattened
 from ..expr.operators import OPERATORS
 from ..expr.scalars import instruction_count
 from ..expr.sizes import ONE, Size, product, static
@@ -20,12 +20,16 @@ _MOST_VALUES = 64  # of one step, in a thread's registers
 _MOST_INSTRUCTIONS = 4000  # that unrolling may lead to
 _MOST_COLUMN_LANES = 8
 _SMALL_WINDOW = 32
-_AHEAD_BYTES = 0
+_SHORT_COLUMN = 256
+_AHEAD_BYTES, _LARGE_BLOCK_BYTES = 8 << 20, 16 << 10
+_MOST_STAGED_BYTES = 40 << 10
 _LONGEST_GATHERED_RUN = 16
 STAGE_BYTES = 16 << 10  # as in pointwise/kernel.cuh
 
 
 class Ahead(NamedTuple):
+    """Loads whose elements are also brought to L2 from so many places further along a kept axis."""
+
     accesses: frozenset[int]
     axis: Axis
     places: int
@@ -39,7 +43,7 @@ class Schedule:
     and neighbours differ in the row if `along_row`. `held` counts items of the row if there is
     one, and if that `is_long`, a thread takes them in a loop. A block with a `tile` takes
     that many items, and stores them through shared memory. With `taps`, the last lane is an axis of
-    the row. The loads of `ahead` are also asked for so many places further along a kept axis.
+    the row. The accesses that are `staged` move all of a block's rows through shared memory.
     """
 
     loops: Loops
@@ -51,6 +55,7 @@ class Schedule:
     is_long: bool = False
     tile: int = 0
     taps: bool = False
+    staged: frozenset[int] = frozenset()
     ahead: Ahead | None = None
 
     @property
@@ -256,11 +261,39 @@ def _rows(program: Program, loops: Loops, lanes: list[Axis]) -> Schedule:
     rows, length = _count(loops.kept), items.at(4 * TYPICAL_SIZE)
     most = max(1, min(_most_values(program) // values, 16))
     usual = min(most, max(4, 16 // values))
+    threads = _rounded_up(length / usual)
+    if threads > _THREADS and length <= _THREADS * most and not items.symbols:
+        threads = _THREADS  # each warp has its share in combining the totals
     # With few rows, more threads fill the card.
-    threads = max(_rounded_up(length / usual), _rounded_up(min(length, _BUSY_THREADS / 2 / rows)))
+    threads = max(threads, _rounded_up(min(length, _BUSY_THREADS / 2 / rows)))
     threads = min(max(threads, min(_rounded_up(length), 2)), _MOST_THREADS)
     held, is_long = _share(items, threads, most)
     return Schedule(loops, tuple(lanes), max(1, 128 // threads), held, threads, True, is_long)
+
+
+def _odd_rows(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule | None:
+    """Where a row is too odd for vectors, several whole ones still fill them."""
+    axes, length = [*loops.kept, *loops.row], product(axis.extent for axis in loops.row)
+    whole = flattened([Index.of(axis) for axis in axes], tuple(axis.extent for axis in axes))
+    sizes = {stream.access: stream.element_bytes for stream in streams if stream.axis in loops.row}
+    accesses = [loops.accesses[access] for access in sizes]
+    if length.symbols or any(access.index != whole or access.guards for access in accesses):
+        return None
+    threads = _rounded_up(length.factor / min(_most_values(program), 32))
+    rows = max(128 // threads, _VECTOR_BYTES // min(sizes.values()))
+    fits = 0 < rows * length.factor * sum(sizes.values()) <= _MOST_STAGED_BYTES
+    if (
+        not fits
+        or rows * threads > _MOST_THREADS
+        or 2 * threads * _count(loops.kept) < _BUSY_THREADS
+    ):
+        return None
+    held = -(-length.factor // threads)
+    return Schedule(loops, (), rows, held, threads, along_row=True, staged=frozenset(sizes))
+
+
+def _is_read_again(program: Program) -> bool:
+    return len(program.numbers_of(*REDUCTIONS)) > 1 or program.stores_rows
 
 
 def _columns(program: Program, loops: Loops, lanes: list[Axis]) -> Schedule:
@@ -271,7 +304,7 @@ def _columns(program: Program, loops: Loops, lanes: list[Axis]) -> Schedule:
         max(1, min((_most_values(program) + 8) // _count(lanes), 16)),
     )
     threads = min(_rounded_up(_BUSY_THREADS / columns), _rounded_up(length / 9))
-    if len(program.numbers_of(*REDUCTIONS)) > 1 or program.stores_rows:
+    if _is_read_again(program):
         threads = max(threads, _rounded_up(length / most))  # so that the row is read once
     neighbours = min(_rounded_up(columns), (8 if threads <= 64 else 4) if lanes else 16)
     threads = min(threads, _MOST_THREADS // neighbours)
@@ -300,12 +333,15 @@ def _windows(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule
 
 
 def _ahead(program: Program, plan: Schedule, streams: list[_Stream]) -> Ahead | None:
+    """A large block leaves the memory idle while it reduces, unless it fetches for a later one."""
     loads = {int(program.steps[step].value) for step in program.numbers_of("load")}
     read = {s.access: s.element_bytes for s in streams if s.access in loads}
     each = sum(read.values()) * _count([*plan.loops.row, *plan.lanes])
+    if plan.is_long or not plan.lanes or each < _LARGE_BLOCK_BYTES:
+        return None
     for at, axis in enumerate(plan.loops.kept):
         places = _AHEAD_BYTES // max(each * _count(plan.loops.kept[at + 1 :]), 1)
-        if 0 < places < _count([axis]) and not plan.is_long:
+        if 0 < places < _count([axis]):
             return Ahead(frozenset(read), axis, places)
     return None
 
@@ -325,8 +361,16 @@ def schedule(program: Program) -> Schedule:
     if is_small and streams[0].axis in loops.row:
         return _columns(program, loops, [])
     axis = streams[0].axis
-    width, is_row = _lanes_along(axis, streams), axis in loops.row
-    outer, lanes = _taken(loops, axis, width if is_row else min(width, _MOST_COLUMN_LANES))
-    (loops.row if is_row else loops.kept).extend(outer)
-    plan = (_rows if is_row else _columns)(program, loops, lanes)
+    width = _lanes_along(axis, streams)
+    if axis not in loops.row:
+        # Each thread of a column repeats the steps between the reductions, for each of its lanes.
+        is_short = _is_read_again(program) and _count(loops.row) <= _SHORT_COLUMN
+        outer, lanes = _taken(loops, axis, min(width, _MOST_COLUMN_LANES // (1 + is_short)))
+        loops.kept += outer
+        return _columns(program, loops, lanes)
+    if width == 1 and (odd := _odd_rows(program, loops, streams)):
+        return odd
+    outer, lanes = _taken(loops, axis, width)
+    loops.row += outer
+    plan = _rows(program, loops, lanes)
     return replace(plan, ahead=_ahead(program, plan, streams))

@@ -71,6 +71,17 @@ class Program:
     def numbers_of(self, *ops: str) -> list[int]:
         return [number for number, step in enumerate(self.steps) if step.op in ops]
 
+    def reductions_beside(self, number: int) -> list[int]:
+        """A reduction, and another of its kind that lies behind as many others, if there is one."""
+        depths: list[int] = []
+        for step in self.steps:
+            depths.append(max((depths[a] for a in step.args), default=0) + (step.op in REDUCTIONS))
+        own = self.steps[number]
+        alike = (n for n in self.numbers_of(own.op) if self.steps[n].dtype == own.dtype)
+        level = [n for n in alike if depths[n] == depths[number]]
+        first = level.index(number) // 2 * 2
+        return level[first : first + 2]
+
     @property
     def stores_rows(self) -> bool:
         """Whether a result has an element for each point of the row."""

@@ -14,6 +14,7 @@ from .schedule import STAGE_BYTES, Schedule
 from .spec import ACCESSING, REDUCTIONS, Access, Program
 
 _HELD = "h"
+_NEUTRAL = {"sum": 0, "max": -math.inf}
 
 
 class _Value(NamedTuple):
@@ -146,10 +147,25 @@ class _Writer:
             call = f"byoc::prefetch_to_l2(t{access.tensor} + {{}} + {further})"
             self._each(_joined(f"if ({there}) {call}", self._axes[ahead.axis], index))
 
+    def _staged_rows(self, name: str, step: scalars.Step) -> tuple[_Value, str]:
+        """Declares the block's rows. Gives a thread's element of them, and the call that copies."""
+        plan, access = self._plan, self._access(step)
+        count = plan.kept_threads * product(axis.extent for axis in plan.loops.row).factor
+        self.lines.append(f"__shared__ __align__(16) {DTYPES[step.dtype].cuda} {name}[{count}];")
+        start, threads = f"block * {count}", plan.kept_threads * plan.row_threads
+        ends = [name, f"t{access.tensor} + {start}"][:: 1 if step.op == "load" else -1]
+        total = product(axis.extent for axis in (*plan.loops.kept, *plan.loops.row))
+        copy = f"byoc::copy_rows<{count}, {threads}>({', '.join(ends)}, Index({total}) - {start});"
+        return _joined(f"{name}[{{}} - {start}]", self._index(access.index, step.args)), copy
+
     def _load(self, name: str, step: scalars.Step) -> _Value:
         access, kind = self._access(step), DTYPES[step.dtype].cuda
         if self._plan.taps and (run := self._load_run(name, step)):
             return run
+        if step.value in self._plan.staged:
+            element, copy = self._staged_rows(f"{name}_rows", step)
+            self.lines += [copy, "__syncthreads();"]
+            return self._define(kind, name, element)._replace(stored=True)
         if vector := self._vector_start(step):
             kind = self._vector_type(step, vector[0])
             value = _joined(f"{kind}::load(t{access.tensor} + {{}})", vector[1])
@@ -204,32 +220,35 @@ class _Writer:
     def _terms(self, step: scalars.Step) -> tuple[int, ...]:
         """A reduction's argument; behind a condition, if it is padded with what changes nothing."""
         source = self._steps[step.args[0]]
-        if source.op == "select" and (padding := self._steps[source.args[2]]).op == "constant":
-            if padding.value == {"sum": 0, "max": -math.inf}.get(step.op):
-                return source.args[:2]
-        return step.args
+        if source.op != "select" or (padding := self._steps[source.args[2]]).op != "constant":
+            return step.args
+        return source.args[:2] if padding.value == _NEUTRAL.get(step.op) else step.args
 
-    def _reduce(self, name: str, step: scalars.Step) -> _Value:
-        plan, kind = self._plan, DTYPES[step.dtype].computes_as
-        lanes = frozenset(self._lanes.values())
+    def _reduce(self, number: int) -> _Value:
+        """With those that can share its pass over the row, and its barriers."""
+        plan, name = self._plan, f"v{number}"
+        step, numbers = self._steps[number], self._program.reductions_beside(number)
+        kind, lanes = DTYPES[step.dtype].computes_as, frozenset(self._lanes.values())
         count = 1 if plan.along_row or not lanes else self._extents["a"]
-        total = _Value(f"{name}[a]", frozenset("a")) if count > 1 else _Value(f"{name}[0]")
+        own = _Value("a", frozenset("a")) if count > 1 else _Value("0")
+        totals = [_joined(f"{name}[{at * count} + {{}}]", own) for at in range(len(numbers))]
         combine = f"byoc::{step.op.capitalize()}<{kind}>"
-        self.lines.append(f"{kind} {name}[{count}];")
-        self._each(_joined(f"{{}} = {combine}::start()", total))
-        *conditions, source = self._terms(step)
-        with self._over_row([*conditions, source]):
-            counts = _all([self._has_row, *map(self._computed, conditions)])
-            term = self._computed(source)
-            statement = _joined(
-                f"if ({{0}}) {{1}} = {combine}::of({{1}}, {{2}})", counts, total, term
-            )
-            self._each(statement._replace(dims=lanes | self._held))
+        terms = [self._terms(self._steps[n]) for n in numbers]
+        self.lines.append(f"{kind} {name}[{count * len(numbers)}];")
+        for total in totals:
+            self._each(_joined(f"{{}} = {combine}::start()", total))
+        with self._over_row(n for own_terms in terms for n in own_terms):
+            for total, (*conditions, source) in zip(totals, terms, strict=True):
+                counts = _all([self._has_row, *map(self._computed, conditions)])
+                update = f"if ({{0}}) {{1}} = {combine}::of({{1}}, {{2}})"
+                statement = _joined(update, counts, total, self._computed(source))
+                self._each(statement._replace(dims=lanes | self._held))
         stride = 1 if plan.along_row else plan.kept_threads
         self.lines.append(
             f"byoc::combine_threads<{combine}, {stride}, {plan.row_threads}>({name}, partial);"
         )
-        return total
+        self._values.update(zip(numbers, totals, strict=True))
+        return self._values[number]
 
     def _value(self, number: int) -> _Value:
         if number not in self._values:
@@ -242,7 +261,7 @@ class _Writer:
         if step.op == "constant":
             return _Value(scalars.literal(step))
         if step.op in REDUCTIONS:
-            return self._reduce(name, step)
+            return self._reduce(number)
         if step.op in ("load", "select"):
             return (self._load if step.op == "load" else self._select)(name, step)
         if step.op == "inside":
@@ -291,6 +310,11 @@ class _Writer:
 
     def _store(self, step: scalars.Step, value: _Value, condition: _Value) -> None:
         access, kind = self._access(step), DTYPES[step.dtype].cuda
+        if step.value in self._plan.staged:
+            element, copy = self._staged_rows(f"t{access.tensor}_rows", step)
+            self._each(_joined(f"if ({{}}) {{}} = {kind}({{}})", condition, element, value))
+            self.lines += ["__syncthreads();", copy]
+            return
         if length := self._staged_length(step):
             index = self._index(access.index, step.args)
             self._each(
@@ -321,6 +345,17 @@ class _Writer:
         for store, value in zip(stores, values, strict=True):
             self._store(store, value, _all(conditions))
 
+    def _partial_words(self) -> int:
+        """For each warp's totals, in the reduction that has the most."""
+        plan, program = self._plan, self._program
+        words = (
+            len(program.reductions_beside(n)) * (1 + (self._steps[n].dtype == "int64"))
+            for n in program.numbers_of(*REDUCTIONS)
+        )
+        lanes = 1 if plan.along_row else self._extents.get("a", 1)
+        in_warp = 32 if plan.along_row else max(32 // plan.kept_threads, 1)  # of a row's threads
+        return max(words, default=1) * lanes * plan.kept_threads * -(-plan.row_threads // in_warp)
+
     def write(self, waits: bool) -> None:
         plan, results = self._plan, scalars.results_of(self._steps)
         if not self._program.row:
@@ -335,13 +370,12 @@ class _Writer:
             return
         inner = plan.row_threads if plan.along_row else plan.kept_threads
         kept, row = (f"threadIdx.x {op} {inner}" for op in ("/%" if plan.along_row else "%/"))
-        lanes = 1 if plan.along_row else self._extents.get("a", 1)
-        wide = any(self._steps[n].dtype == "int64" for n in self._program.numbers_of(*REDUCTIONS))
-        in_warp = 32 if plan.along_row else max(32 // plan.kept_threads, 1)  # of a row's threads
-        words = lanes * plan.kept_threads * -(-plan.row_threads // in_warp) * (1 + wide)
-        self.lines.append(f"__shared__ __align__(16) uint32_t partial[{words}];")
+        self.lines.append(f"__shared__ __align__(16) uint32_t partial[{self._partial_words()}];")
         # The remainder tells nvcc which items every thread has.
         self.lines.append(f"const Index row_thread = {row} % {plan.row_threads};")
+        if not self._program.stores_rows:
+            # L2 holds the end of what was just written, and the next reader starts at the front.
+            self.lines.append("block = gridDim.x - 1 - block;")
         first = f"block * {plan.kept_threads} + {kept}"
         has = self._walk("item", plan.loops.kept, _Value(first))
         if not plan.is_long:

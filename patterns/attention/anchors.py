@@ -20,10 +20,12 @@ ANCHORS = ("nn.attention", "nn.attention_bias", "nn.attention_var_len", "nn.soft
 
 def _under_mask(bias: Node, usable: Usable) -> tuple[Node, Feed | None]:
     """Of `where(keep, tensor, -inf)`, the tensor and the mask, which a kernel takes one by one."""
-    if bias.op == "where" and usable(bias) and not uniform(bias.args[1], usable):
-        if (fill := uniform(bias.args[2], usable)) and fill.value == -math.inf:
-            return bias.args[1], Feed((bias.args[0],), (bias, *fill.nodes), fill=fill.value)
-    return bias, None
+    if bias.op != "where" or not usable(bias):
+        return bias, None
+    keep, tensor, other = bias.args
+    if uniform(tensor, usable) or not (fill := uniform(other, usable)) or fill.value != -math.inf:
+        return bias, None
+    return tensor, Feed((keep,), (bias, *fill.nodes), fill=fill.value)
 
 
 def _operator_form(node: Node, leeway: Leeway, usable: Usable) -> Form:

@@ -14,6 +14,7 @@ from ...codegen.attention.spec import (
     Band,
     Bounds,
     Causal,
+    Exemption,
     Packed,
     Prologue,
     Sink,
@@ -149,6 +150,10 @@ class Attention:
         sides = {side: access.view(table) for m in self.masks for side, access in m.bounds.items()}
         return Bounds(sides.get(0), sides.get(1)) if sides else None
 
+    def _exemption(self, table: TensorTable) -> Exemption | None:
+        rows = (read.exempt for read in self.masks for _ in read.accesses)
+        return next((Exemption(n, own.view(table)) for n, own in enumerate(rows) if own), None)
+
     def spec(self, table: TensorTable) -> AttentionSpec:
         form, q, k, v = self.form, self.q, self.k, self.v
         if q.columns.symbols or v.columns.symbols:
@@ -166,7 +171,7 @@ class Attention:
         sink = self.sink and Sink(self.sink.view(table))
         bounds, packed = self._bounds(table), form.starts and _packed(form.starts, table)
         pages = self.pages and (self.pages[0].lower(table), self.pages[1].lower(table))
-        causal, band = self._limits()
+        (causal, band), exemption = self._limits(), self._exemption(table)
         spec = AttentionSpec(
             tuple(table.tensors),
             table.argument_count,
@@ -191,6 +196,7 @@ class Attention:
             sink=sink,
             pages=pages,
             value_rows=v.rows if unproven else None,
+            exemption=exemption,
         )
         spec.validate()
         return spec

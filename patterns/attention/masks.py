@@ -21,13 +21,17 @@ _MOST_CONJUNCTS = 8
 
 
 class ReadMask(NamedTuple):
-    """It drops what any of its parts drops. `nodes` are all that the region takes in."""
+    """It drops what any of its parts drops. `nodes` are all that the region takes in.
+
+    Its one tensor does nothing to the rows that are `exempt`.
+    """
 
     use: MaskUse
     nodes: tuple[Node, ...]
     accesses: tuple[Access, ...] = ()
     band: Band = EVERY_KEY
     bounds: Mapping[int, Access] = {}
+    exempt: Access | None = None
 
     def lower(self, table: TensorTable) -> Iterator[Mask]:
         for access in self.accesses:
@@ -112,6 +116,23 @@ class _Reader(NamedTuple):
         nodes, accesses = left.nodes + right.nodes, left.accesses + right.accesses
         return ReadMask(self.use, nodes, accesses, band, bounds)
 
+    def exempting(self, whole: ReadMask) -> ReadMask | None:
+        """If it is `where(rows, open, mask)`, with one condition for all of a query's keys."""
+        if not whole.accesses or (feed := whole.accesses[0].feed).base.op != "where":
+            return None
+        rows, neutral, mask = feed.base.args
+        if not (self.usable(feed.base) and _changes_nothing(feed.through(neutral))):
+            return None
+        try:
+            ways = feeds(feed.through(rows), "plain", self.usable)
+            exempt = next(over_scores(ways, self.use.shape, self.scores))
+            inner = self.whole(feed.through(mask))
+        except Unsupported:
+            return None
+        if exempt.column_stride != ZERO or not inner.accesses:
+            return None
+        return inner._replace(nodes=inner.nodes + exempt.feed.nodes, exempt=exempt)
+
     def split(self, whole: ReadMask, depth: int = _MOST_CONJUNCTS) -> ReadMask:
         """With limits in place of as much of the tensor as they can stand for."""
         if not whole.accesses:
@@ -145,6 +166,8 @@ def read_masks(form: Form, scores: Shape, steps_may_hide: bool, usable: Usable) 
         strict = _Reader(use, scores, usable, -math.inf)
         whole = strict.whole(use.feed)
         ways = [strict.split(whole)]
+        if not any(read.exempt for read in found) and (exempting := strict.exempting(whole)):
+            ways.insert(0, exempting)
         # A finite fill hides a key only beside a sink, or another key that no mask touches.
         if form.late_scale == 1 and (form.sink or not (steps_may_hide or len(form.masks) > 1)):
             loose = strict._replace(hiding_fill=HIDING_FILL).split(whole)

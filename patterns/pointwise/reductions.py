@@ -39,15 +39,21 @@ class Row:
     def reduce(self, op: str, step: int, dtype: str = F32) -> int:
         return step if self.count == ONE else self._program.add(op, dtype, step)
 
-    def mean(self, step: int) -> int:
-        count = self._program.cast(self._program.index(self.count), F32)
-        return self._program.add("divide", F32, self.reduce("sum", step), count)
+    def mean(self, step: int, is_result: bool = True) -> int:
+        """Within a norm, its last bit is not worth a division in each thread."""
+        program, total = self._program, self.reduce("sum", step)
+        count = program.cast(program.index(self.count), F32)
+        if is_result:
+            return program.add("divide", F32, total, count)
+        share = program.add("divide", F32, program.constant(1, F32), count)
+        return program.add("multiply", F32, total, share)
 
-    def moments(self, x: int) -> tuple[int, int, int]:
+    def moments(self, x: int, is_result: bool = True) -> tuple[int, int, int]:
         """The mean, what rounding left of it, and the variance."""
-        add, mean = self._program.add, self.mean(x)
+        add, mean = self._program.add, self.mean(x, is_result)
         centred = add("subtract", F32, x, mean)
-        excess, squares = self.mean(centred), self.mean(add("multiply", F32, centred, centred))
+        excess = self.mean(centred, is_result)
+        squares = self.mean(add("multiply", F32, centred, centred), is_result)
         variance = add("subtract", F32, squares, add("multiply", F32, excess, excess))
         return mean, excess, add("maximum", F32, variance, self._program.constant(0, F32))
 
@@ -171,7 +177,7 @@ def _norm(program: ProgramBuilder, node: Node, place: Place) -> int:
     if node.op == "nn.rms_norm":
         variance, flags = row.mean(add("multiply", F32, x, x)), [True]
     else:
-        mean, excess, variance = row.moments(x)
+        mean, excess, variance = row.moments(x, is_result=False)
         flags = [attrs.scale, attrs.center]
     factor = add("rsqrt", F32, add("add", F32, variance, program.number(attrs.epsilon, F32)))
     if node.op == "nn.rms_norm":

@@ -158,10 +158,24 @@ def documents(arrays, rng):
 
 
 def gapped_documents(arrays, rng):
-    """As a bias, whose values differ, and which also hides keys within the bounds."""
+    """As a bias. Within their bounds, some rows are zeros, some not, and some hide further keys."""
     bias = arrays[-1]
     documents([kept := np.empty(bias.shape, bool)], rng)
-    bias[~kept | (rng.random(bias.shape) < 0.1)] = -np.inf
+    bias[:, :, 20:200] = 0
+    bias[:, :, 60:][rng.random(bias[:, :, 60:].shape) < 0.01] = -np.inf
+    bias[~kept] = -np.inf
+
+
+def exempting(q, k, v, bias, rows, kept):
+    logits = let(scores(q, k) + bias)
+    return weigh(op.where(op.where(rows, const(True, "bool"), kept), logits, like(q, -np.inf)), v)
+
+
+def some_exempt_rows(arrays, rng):
+    """Warps with all, some and none of them, over tiles that are hidden whole and in part."""
+    *_, rows, kept = arrays
+    rows[:, :, 16:48], rows[:, :, 64:96] = True, False
+    kept[..., :1], kept[..., 128:256] = True, False
 
 
 def masked_bias(q, k, v, bias, kept):
@@ -225,20 +239,26 @@ VARIANTS = {
     "surveyed mask": Variant(
         one_mask,
         [*by_head(16, heads=32), (32, 1, "t"), ("b", 1, "s", "t", "bool")],
-        "bounds for each query, bfloat16 mask, bool mask",
+        "bounds for each query, bfloat16 mask, bool mask, exempt rows",
         BF16,
         documents,
     ),
     "surveyed bias": Variant(
         op.nn.attention_bias,
         [*by_position(64, 16), ("b", 1, "s", "t")],
-        "bounds for each query, float16 mask",
+        "bounds for each query, float16 mask, exempt rows",
         prepare=gapped_documents,
     ),
     "bias under a mask": Variant(
         masked_bias,
         [*by_position(64), (1, 2, "s", "t"), ("b", 1, 1, "t", "bool")],
         "float16 mask, bool mask",
+    ),
+    "exempt rows": Variant(
+        exempting,
+        [*by_head(64), (2, 1, "t"), ("b", 2, "s", 1, "bool"), ("b", 1, "s", "t", "bool")],
+        "float16 mask, bool mask, exempt rows",
+        prepare=some_exempt_rows,
     ),
     "packed": Variant(packed(), [*by_position(64), *_STARTS], "packed", F16, one_faulty_sequence),
     "packed and causal": Variant(

@@ -139,6 +139,10 @@ CASES = {
     "upsampling": Case(upsampled, [(2, 6, 6, 16)]),
     "causal mask": Case(causal_mask, [(2, "n")]),
     "softmax": Case(lambda x, y: nn.softmax(x + y), [(3, 5, 200), (200,)]),
+    "odd softmax": Case(
+        lambda x, y, b: (z := let(nn.softmax(x + y + b)), op.negative(z)),
+        [("n", 3, 5, 77), ("n", 3, 5, 77), ("n", 1, 1, 77)],
+    ),
     "short softmax": Case(lambda x: nn.softmax(x), [(70, 3)], dtype="float32"),
     "long softmax": Case(lambda x: nn.log_softmax(x), [(2, 9001)], dtype="float32"),
     "open softmax": Case(lambda x: nn.softmax(x), [("m", "n")]),

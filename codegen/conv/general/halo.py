@@ -18,9 +18,8 @@ _WIDEST_GROUP = 64
 # Many small blocks hide each other's loads. A single line has no rows to share its halo among.
 _MOST_PIXELS, _MOST_IN_A_LINE, _LEAST_PIXELS = 128, 256, 32
 _MOST_WARPS, _MOST_SLICED_WARPS = 8, 4
-_MOST_SUMS = 64  # of one lane, if warps divide the pixels
-_HOLDS, _MOST_HELD_WEIGHTS = 0, 36
-_COPIES = True
+_MOST_SUMS, _MOST_WIDE_SUMS = 64, 112  # of one lane, with one group
+_MOST_UNROLLED_ROUNDS = 9  # as in conv/halo/kernel.cuh
 _SHARED_BYTES = 48 << 10
 _PIECE_BYTES = 16
 _SHARED_REACH = 64  # dilations of a single line that stay within it have one kernel
@@ -78,13 +77,13 @@ class _Block:
         wanted = max(8 // self.depth, 4 // per_group, 1)
         self.groups = max(min(wanted, _MOST_WARPS // per_group, groups), 1)
         tiles = -(-tile.rows * tile.columns // 16)
-        self.slices = 1 if shape.groups > 1 else -(-tiles // min(_MOST_SUMS // 4 // self.blocks, 8))
-        self.rounds, self.passes = -(-shape.taps * self.depth // 4), 1
-        if _HOLDS and shape.groups == 1 and self.rounds * self.blocks <= _MOST_HELD_WEIGHTS:
-            self.slices = max(_MOST_SLICED_WARPS // per_group, 1)
-            self.passes = -(-tiles // (self.slices * _HOLDS))
+        self.rounds = -(-shape.taps * self.depth // 4)
+        # Where the filters take all of a block's warps, more sums let a weight meet more pixels.
+        is_wide = 2 * per_group > _MOST_SLICED_WARPS and self.rounds <= _MOST_UNROLLED_ROUNDS
+        sums = _MOST_WIDE_SUMS if is_wide else _MOST_SUMS
+        self.slices = 1 if shape.groups > 1 else -(-tiles // min(sums // 4 // self.blocks, 8))
         self.warps, self.slabs = self.groups * per_group * self.slices, -(-groups // self.groups)
-        self.tiles = -(-tiles // (self.slices * self.passes))
+        self.tiles = -(-tiles // self.slices)
         self.height, self.width = z.taps * _span(y, tile.rows), _span(x, tile.columns)
         self.turns, self.pitch, residue = _spacing(shape, self.depth, self.groups)
         is_line = shape.groups == self.height == 1 and x.taps > 1
@@ -101,8 +100,7 @@ class _Block:
     @property
     def resident(self) -> int:
         """Blocks on a multiprocessor, as far as their registers decide."""
-        weights = self.blocks * (self.rounds if self.passes > 1 else 3)
-        registers = self.tiles * 4 * max(self.blocks, 2) + 4 * weights + 56
+        registers = self.tiles * 4 * max(self.blocks, 2) + 12 * self.blocks + 56
         return max(min(512 // registers * 4 // self.warps, 16), 1)
 
 
@@ -170,8 +168,8 @@ def emit(spec: GeneralConvSpec, tile: HaloTile, arch: str) -> RegionCode:
         *(f"using {name} = Side<{n}, {a.taps}, {a.stride}, {a.dilation}>;" for name, n, a in sides),
         constants("int", kDepth=8 * block.depth, kFilters=8 * block.filters, kGroups=block.groups),
         constants("int", kBlocks=block.blocks, kPitch=block.pitch, kLine=block.line),
-        constants("int", kSlices=block.slices, kPasses=block.passes, kResident=block.resident),
-        constants("bool", kPaired=_is_paired(shape), kStaged=block.staged, kCopies=_COPIES),
+        constants("int", kSlices=block.slices, kResident=block.resident),
+        constants("bool", kPaired=_is_paired(shape), kStaged=block.staged),
     ]
     launch = [tile.rows, tile.columns, 8 * block.filters * block.groups, 32 * block.warps]
     return plain_code(spec, "halo", config, launch, arch)

@@ -163,7 +163,9 @@ def test_layers_share_one_survey_of_their_mask(kind):
     assert ["bounds" in r.problem for r in regions if "attention" in r.pattern] == [True] * 2
     assert [row.pattern for row in regions if "attention" not in row.pattern] == ["cutlass.reduce"]
     x, _ = random_inputs(mod, {"s": 12})
-    kept = np.array([[abs(AHEAD) < 3], [(AHEAD <= 0) & (np.arange(12) > 4)]])
+    kept = np.array(
+        [[(abs(AHEAD) < 3) & (np.arange(12) != 7)], [(AHEAD <= 0) & (np.arange(12) > 4)]]
+    )
     arrays = [x, kept if kind == "bool" else np.where(kept, 0, LOWEST).astype(F32)]
     (got,) = Runner(byoc.compile(mod, "cpu"))(*arrays)
     assert_close(got, interpret(mod, arrays, {"s": 12})[0])

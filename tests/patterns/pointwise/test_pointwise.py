@@ -50,6 +50,8 @@ def test_few_kernels_take_all_of_it(name):
         "embedding",
         "softmax down columns",
         "open softmax",
+        "odd softmax",
+        "group norm",
         "overlapping pool",
         "pool of a slice",
     ]
@@ -125,6 +127,19 @@ def test_the_kernels_compile(name, arch, loads):
 def test_odd_runs_are_stored_in_vectors(name):
     (kernel,) = source_of(CASES[name].module(), "sm_90a").kernels.values()
     assert set(re.findall(r"st\.global\.(\w+)", compilers.ptx(kernel.source, "sm_90a"))) == {"v4"}
+
+
+@pytest.mark.parametrize("name", ["halving pool", "odd softmax"])
+def test_windows_and_odd_rows_are_read_in_vectors(name):
+    with as_if_large():
+        (kernel,) = source_of(CASES[name].module(), "sm_90a").kernels.values()
+    assert "ld.global.v4" in compilers.ptx(kernel.source, "sm_90a")
+
+
+@pytest.mark.parametrize(("length", "places"), [(1024, []), (32768, ["128"])])
+def test_only_a_large_block_fetches_for_a_later_one(length, places):
+    (kernel,) = source_of(module(nn.softmax, (2048, length)), "sm_90a").kernels.values()
+    assert re.findall(r"\+ (\d+) < Index\(2048\)\) byoc::prefetch", kernel.source) == places
 
 
 def test_layers_that_differ_in_the_sign_of_a_zero_share_no_kernel():

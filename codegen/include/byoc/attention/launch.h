@@ -41,6 +41,7 @@ struct Problem {
   float early_scale;
   Operand operands[kMaxStepOperands], sink;
   float sink_scale;
+  Operand exempt;
 
   // Otherwise the result is empty, or has been filled with zeros.
   bool needs_kernel(const Call& call, int64_t items) const {
@@ -74,6 +75,7 @@ struct Problem {
     for (int i = 0; i < kMaxStepOperands; ++i) p.operands[i] = operands[i].on_scores();
     p.sink = sink.view();
     p.sink_scale = sink_scale;
+    p.exempt = exempt.view();
     return p;
   }
 };

@@ -10,8 +10,8 @@ namespace byoc::attention {
 // decides what a fully masked row gives. The same number stands in spec.py.
 constexpr float kLargeMask = 256.0f;
 
-// `Kind` also gives Sum (the type in which the graph adds) and, for booleans, kDropsOn and
-// kReplaces.
+// `Kind` also gives Sum (the type in which the graph adds), kExempts and, for booleans,
+// kDropsOn and kReplaces.
 template <class Kind>
 BYOC_DEVICE float masked_by(typename Kind::Element element, float fill, float score) {
   if constexpr (std::is_same_v<typename Kind::Element, bool>) {
@@ -39,12 +39,29 @@ class MaskTile : public OperandTile<Kind, Keys> {
   using Tile::for_chunks, Tile::kPitch, Tile::kSize, Tile::smem_, Tile::source_;
 
   Element first_;
+  bool exempt_[2] = {};  // this thread's two rows
+  bool idle_ = false;    // all of the warp's rows are exempt, so nothing is copied
 
  public:
   BYOC_DEVICE MaskTile(const OperandView& mask, uint8_t* smem) : Tile(mask, smem) {}
 
-  // Whether all that this lane copied equals the tile's first element.
+  template <class T>
+  BYOC_DEVICE void fetch(const Params& p, const Item<T>& item, int row, int key) {
+    if (Kind::kExempts && key == item.key(0)) {
+      const bool* exempt = static_cast<const bool*>(p.exempt.data) + p.exempt.batch(item.batch);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int query = min(row + int(threadIdx.x % 32 / 4) + half * 8, p.queries - 1);
+        exempt_[half] = exempt[query * p.exempt.row_stride];
+      }
+      idle_ = __all_sync(kWholeWarp, exempt_[0] & exempt_[1]);
+    }
+    if (!idle_) Tile::fetch(p, item, row, key);
+  }
+
+  // Whether this lane's share of the tile does to each score what the first element does.
   BYOC_DEVICE bool survey() {
+    if (idle_) return true;
     using Bits =
         std::conditional_t<kSize == 1, uint8_t, std::conditional_t<kSize == 2, uint16_t, uint32_t>>;
     const Bits first = *reinterpret_cast<const Bits*>(smem_);
@@ -55,20 +72,22 @@ class MaskTile : public OperandTile<Kind, Keys> {
       const uint4 words = *reinterpret_cast<const uint4*>(smem_ + line * kPitch + byte);
       differences |= (words.x ^ same) | (words.y ^ same) | (words.z ^ same) | (words.w ^ same);
     });
-    return differences == 0;
+    return differences == 0 && (!(exempt_[0] | exempt_[1]) || is_open<Kind>(first_));
   }
 
   // These two are for a tile that is constant.
-  BYOC_DEVICE bool changes_nothing() const { return is_open<Kind>(first_); }
+  BYOC_DEVICE bool changes_nothing() const { return idle_ || is_open<Kind>(first_); }
   BYOC_DEVICE float masked(float score) const {
-    return masked_by<Kind>(first_, source_.fill, score);
+    return idle_ ? score : masked_by<Kind>(first_, source_.fill, score);
   }
 
   BYOC_DEVICE void apply(float (&scores)[Keys / 2]) const {
+    if (idle_) return;
     const float fill = source_.fill;
 #pragma unroll
     for (int i = 0; i < Keys / 2; i += 2) {
       const Pair<Element> pair = Tile::pair(i);
+      if (exempt_[i / 2 % 2]) continue;
       scores[i] = masked_by<Kind>(pair.at[0], fill, scores[i]);
       scores[i + 1] = masked_by<Kind>(pair.at[1], fill, scores[i + 1]);
     }

@@ -45,6 +45,8 @@ struct Params {
 
   View sink;  // times `sink_scale`, it is the masked score of a further key, whose value is zero
   float sink_scale;
+
+  View exempt;  // a boolean for each query: whether the one mask with kExempts leaves its scores be
 };
 
 }  // namespace byoc::attention

@@ -44,8 +44,26 @@ struct Run {
   }
 };
 
-BYOC_DEVICE void prefetch_to_l2(const void* address) {
+// Earlier cards may have too little L2 to keep what is asked for.
+BYOC_DEVICE void prefetch_to_l2([[maybe_unused]] const void* address) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// A block's rows, to or from shared memory. They fill whole vectors, unless too few are `left`.
+template <int Count, int Threads, class T, class Index>
+BYOC_DEVICE void copy_rows(T* to, const T* from, Index left) {
+  constexpr int kWords = Count * sizeof(T) / 16;
+  if (left >= Count) {
+    BYOC_EACH(turn, (kWords + Threads - 1) / Threads) {
+      const int i = turn * Threads + threadIdx.x % Threads;
+      if (i < kWords) reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(from)[i];
+    }
+  } else {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < int(left); i += Threads) to[i] = from[i];
+  }
 }
 
 // The one buffer through which a block's results change their order.

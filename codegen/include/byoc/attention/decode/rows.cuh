@@ -114,7 +114,12 @@ struct Masks {
   template <class Visit>
   BYOC_DEVICE static void each(const Params& p, Row row, Visit visit) {
     [[maybe_unused]] const OperandView* mask = p.masks;
-    ((visit(Kinds{}, Line<Kinds>(*mask, row), mask->fill), ++mask), ...);
+    [[maybe_unused]] auto unless_exempt = [&](auto kind) {
+      using Kind = decltype(kind);
+      if (Kind::kExempts && __ldcg(row.in<uint8_t>(p.exempt))) return;
+      visit(kind, Line<Kind>(*mask, row), mask->fill);
+    };
+    ((unless_exempt(Kinds{}), ++mask), ...);
   }
 };
 

@@ -35,7 +35,6 @@ BYOC_DEVICE void fetch_or_zero(Piece& to, const void* from, bool inside) {
 // a slab, the kSlices of a tile, and a warp's kBlocks of 8 filters. kPitch and kLine are the pieces
 // from one pixel and from one line to the next in shared memory. With kPaired, a group stands for
 // two of 4 channels. With kStaged, sums pass through shared memory, to be stored in longer runs.
-// With several kPasses, a warp keeps all of its weights in registers, and takes its slice in parts.
 template <class Config, class Epilogue>
 struct Block {
   using Element = typename Config::Element;
@@ -53,10 +52,10 @@ struct Block {
   static constexpr int kColumns = Config::kGroups * Config::kFilters;
   static constexpr int kAcross = kColumns / (8 * kBlocks), kSlices = Config::kSlices;
   static constexpr int kThreads = kAcross * kSlices * 32, kPixels = Y::kCount * X::kCount;
-  static constexpr int kPasses = Config::kPasses, kParts = kSlices * kPasses;
-  static constexpr int kTiles = (kPixels + 16 * kParts - 1) / (16 * kParts);  // of one part
+  static constexpr int kTiles = (kPixels + 16 * kSlices - 1) / (16 * kSlices);  // of one warp
+  static constexpr bool kIsUnrolled = kRounds <= 9;
   // The rounds whose weights are on their way.
-  static constexpr int kMostAhead = kPasses > 1 ? kRounds : kBlocks > 3 ? 2 : 3;
+  static constexpr int kMostAhead = kBlocks > 3 ? 2 : 3;
   static constexpr int kAhead = kRounds < kMostAhead ? kRounds : kMostAhead;
 
   // The sums of a pixel lie as the first halves of its pieces and then the second ones, each
@@ -72,7 +71,7 @@ struct Block {
   Shared& shared;
   const int image, plane, top, left, slab;
   const int lane = threadIdx.x % 32, first_filter = threadIdx.x / 32 % kAcross * 8 * kBlocks;
-  int first_pixel = kSlices > 1 ? threadIdx.x / 32 / kAcross * kTiles * 16 : 0;
+  const int first_pixel = kSlices > 1 ? threadIdx.x / 32 / kAcross * kTiles * 16 : 0;
   float sums[kTiles][Config::kPaired ? 2 : kBlocks][4] = {};
 
   // A single line takes any dilation up to X's, so that the layers of a stack share a kernel.
@@ -119,9 +118,10 @@ struct Block {
     }
   }
 
-  // An MMA wants the words of two pixels in turn, so they must move to other registers. ptxas would
-  // move them again for each MMA, unless they pass through an operation that it cannot see through.
-  BYOC_DEVICE void copy_once(Piece& piece) const {
+  // An MMA wants the words of two pixels in turn, so they must move to other registers. ptxas moves
+  // them again for each MMA, unless they come from an operation. It cannot tell that this one's
+  // operand is zero.
+  BYOC_DEVICE void move_once(Piece& piece) const {
 #pragma unroll
     for (uint32_t& word : piece.words) word ^= p.channels >> 31;
   }
@@ -141,7 +141,7 @@ struct Block {
         const int at =
             pixel / X::kCount * Y::kStride * kLine + pixel % X::kCount * X::kStride * kPitch;
         if (kPieces % 4 == 0 || piece < kPieces) rows[half] = from[at];
-        if constexpr (Config::kCopies) copy_once(rows[half]);
+        if constexpr (kBlocks > 2 && kIsUnrolled) move_once(rows[half]);
       }
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {
@@ -229,21 +229,21 @@ struct Block {
     }
   }
 
-  BYOC_DEVICE void accumulate(Weights (&weights)[kAhead][kBlocks]) {
-    constexpr int kUnrolled = kRounds > 9 ? 1 : 5;
+  BYOC_DEVICE void accumulate() {
+    Weights weights[kAhead][kBlocks];
+#pragma unroll
+    for (int round = 0; round < kAhead; ++round) load_weights(weights[round], round);
+    load_pixels();
+    __syncthreads();
+    constexpr int kUnrolled = kIsUnrolled ? 5 : 1;
 #pragma unroll kUnrolled
     for (int first = 0; first < kRounds; first += kAhead) {
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         if (first + i < kRounds) multiply(weights[i], first + i);
-        if (kPasses == 1) load_weights(weights[i], first + i + kAhead);
+        load_weights(weights[i], first + i + kAhead);
       }
     }
-  }
-
-  BYOC_DEVICE void start_next_pass() {
-    first_pixel += kSlices * kTiles * 16;
-    memset(sums, 0, sizeof(sums));
   }
 
   BYOC_DEVICE static void run(const HaloParams& p, const Operand* operands, Shared& shared) {
@@ -254,24 +254,14 @@ struct Block {
     const int image = p.z.tiles.split(z);
     Block block{p, shared, image, z, y * Y::kCount, x * X::kCount, slab};
     wait_for_earlier_kernels();
-    Weights weights[kAhead][kBlocks];
-#pragma unroll
-    for (int round = 0; round < kAhead; ++round) block.load_weights(weights[round], round);
-    block.load_pixels();
-    __syncthreads();
+    block.accumulate();
     if constexpr (kStaged) {
-      block.accumulate(weights);
       __syncthreads();
       block.hand_over_sums();
       __syncthreads();
       block.store_staged(operands);
     } else {
-#pragma unroll 1
-      for (int pass = 0; pass < kPasses && block.first_pixel < kPixels; ++pass) {
-        block.accumulate(weights);
-        block.store_own(operands);
-        block.start_next_pass();
-      }
+      block.store_own(operands);
     }
   }
 };
