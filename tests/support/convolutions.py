@@ -119,7 +119,6 @@ HALO = {
     "groups of 24, dilated": Conv((1, 7, 6), (3, 3), 5, 24, 24, {"padding": 2, "dilation": 2}),
     "positional": Conv((1, 21), (19,), 2, 48, 48, {"padding": 9}),
     "narrow": Conv((2, 19, 21), (3, 3), 1, 16, 16, SAME),
-    "many filters": Conv(("n", 23, 28), (3, 3), 1, 32, 128, SAME, sizes=({"n": 2},)),
     "narrow, any size": Conv(("n", "h", "v"), (3, 3), 1, 8, 24, HALVED, "bfloat16", OPEN),
     "vocoder": Conv((2, 150), (7,), 1, 32, 64, {"padding": 9, "dilation": 3}),
     "narrow 3-D": Conv(

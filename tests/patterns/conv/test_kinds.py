@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm.relax import op
 
 import byoc
-from byoc.codegen.conv.general import phased
+from byoc.codegen.conv.general import halo, phased
 from byoc.codegen.conv.spec import ConvSpec
 from byoc.codegen.families import Settings, family_of, generate, spec_from_json
 from byoc.codegen.family import choice_to_json
@@ -110,6 +110,14 @@ def untuned(case):
 def test_the_halo_kernel_takes_few_products_for_a_tap(depth, filters, is_halo):
     (kernel,) = untuned(Conv((32, 56, 56), (3, 3), 1, depth, filters, SAME)).kernels
     assert ("halo" in kernel.name) == is_halo
+
+
+@pytest.mark.parametrize("run", [simulated, built_for(HOPPER), built_for("sm_80")])
+def test_many_filters_get_a_larger_halo_tile(run, monkeypatch):
+    monkeypatch.setattr(halo, "SM_COUNT", 1)  # as if the image filled the card
+    case = Conv((1, 15, 28), (3, 3), 1, 32, 128, SAME)
+    assert "halo_8x14" in untuned(case).kernels[0].name
+    assert_computes(run, case)
 
 
 def test_the_dilations_of_a_line_share_a_kernel():
