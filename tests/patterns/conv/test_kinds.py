@@ -115,7 +115,7 @@ def test_the_halo_kernel_takes_few_products_for_a_tap(depth, filters, is_halo):
 @pytest.mark.parametrize("run", [simulated, built_for(HOPPER), built_for("sm_80")])
 def test_many_filters_get_a_larger_halo_tile(run, monkeypatch):
     monkeypatch.setattr(halo, "SM_COUNT", 1)  # as if the image filled the card
-    case = Conv((1, 15, 28), (3, 3), 1, 32, 128, SAME)
+    case = Conv((1, 8, 41), (3, 3), 1, 32, 128, SAME)
     assert "halo_8x14" in untuned(case).kernels[0].name
     assert_computes(run, case)
 
