@@ -317,13 +317,16 @@ def _windows(program: Program, loops: Loops, streams: list[_Stream]) -> Schedule
     """Where small windows slide along memory, a thread takes several, and reads them as one run."""
     read = next((stream for stream in streams if stream.axis in loops.row), None)
     window = product(axis.extent for axis in loops.row)
-    if not read or window.symbols or window.factor > _SMALL_WINDOW or program.stores_rows:
+    is_small = not window.symbols and 0 < window.factor <= _SMALL_WINDOW
+    if not (read and is_small and loops.kept) or program.stores_rows:
         return None
-    index, taps = loops.accesses[read.access].index, read.axis.extent.factor
-    steps = [static(step) for step in range(1, taps + 1)]
-    if not loops.kept or index.factor_of(axis := loops.kept[-1]) not in steps:
+    axis, taps = loops.kept[-1], read.axis.extent.factor
+    stride = loops.accesses[read.access].index.factor_of(axis)
+    if stride.symbols or not 0 < stride.factor <= taps:
         return None
-    most = min(_VECTOR_BYTES // read.element_bytes, (_most_values(program) + 8) // window.factor)
+    # Neighbouring threads' runs start at most two vectors apart.
+    most = 2 * _VECTOR_BYTES // (read.element_bytes * max(stride.factor, 2))
+    most = min(most, (_most_values(program) + 8) // window.factor)
     if (width := math.gcd(axis.extent.factor, _rounded_up(most + 1) // 2 or 1)) == 1:
         return None
     outer, lanes = _taken(loops, axis, width)

@@ -98,6 +98,11 @@ def test_what_follows_an_empty_row_still_reads_its_operands(target):
     assert_same(*run(lambda x, b: op.sum(x, [1]) + b, target, x, b), b)
 
 
+def test_an_empty_window_sums_to_zero(target):
+    x = np.zeros((0, 8, 2), "float32")
+    assert_same(*run(lambda x: op.sum(x, [0, 2]), target, x), np.zeros(8, "float32"))
+
+
 def test_a_look_up_beside_other_parts_checks_only_its_own_indices():
     def body(table, rows):
         return op.concat([table, op.take(table, rows - relax.const(1, "int64"), 0)], 0)
