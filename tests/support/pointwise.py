@@ -139,6 +139,10 @@ CASES = {
     "upsampling": Case(upsampled, [(2, 6, 6, 16)]),
     "causal mask": Case(causal_mask, [(2, "n")]),
     "softmax": Case(lambda x, y: nn.softmax(x + y), [(3, 5, 200), (200,)]),
+    "odd softmax": Case(
+        lambda x, y, b: (z := let(nn.softmax(x + y + b)), op.negative(z)),
+        [("n", 3, 5, 77), ("n", 3, 5, 77), ("n", 1, 1, 77)],
+    ),
     "short softmax": Case(lambda x: nn.softmax(x), [(70, 3)], dtype="float32"),
     "long softmax": Case(lambda x: nn.log_softmax(x), [(2, 9001)], dtype="float32"),
     "open softmax": Case(lambda x: nn.softmax(x), [("m", "n")]),
@@ -164,6 +168,13 @@ CASES = {
     ),
     "average pool": Case(
         lambda x: nn.avg_pool2d(x, 3, 1, 1, count_include_pad=False), [(2, 3, 6, 8)]
+    ),
+    "halving pool": Case(lambda x: nn.avg_pool2d(x, 2, 2), [("n", 3, 6, 24)]),
+    "overlapping pool": Case(lambda x: nn.max_pool2d(x, 3, 2, 1), [(2, 3, "n", 32)]),
+    "pool of a slice": Case(
+        lambda x, b: nn.max_pool2d(part(x, 3, 3, 23) + b, (1, 5), 1, (0, 2)),
+        [(2, 3, 2, 28), (20,)],
+        dtype="float32",
     ),
     "adaptive pool": Case(lambda x: nn.adaptive_avg_pool2d(x, (3, 2), "NHWC"), [(2, 7, 8, 8)]),
 }

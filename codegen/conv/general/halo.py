@@ -18,7 +18,8 @@ _WIDEST_GROUP = 64
 # Many small blocks hide each other's loads. A single line has no rows to share its halo among.
 _MOST_PIXELS, _MOST_IN_A_LINE, _LEAST_PIXELS = 128, 256, 32
 _MOST_WARPS, _MOST_SLICED_WARPS = 8, 4
-_MOST_SUMS = 64  # of one lane, if warps divide the pixels
+_MOST_SUMS, _MOST_WIDE_SUMS = 64, 112  # of one lane, with one group
+_MOST_UNROLLED_ROUNDS = 9  # as in conv/halo/kernel.cuh
 _SHARED_BYTES = 48 << 10
 _PIECE_BYTES = 16
 _SHARED_REACH = 64  # dilations of a single line that stay within it have one kernel
@@ -76,10 +77,14 @@ class _Block:
         wanted = max(8 // self.depth, 4 // per_group, 1)
         self.groups = max(min(wanted, _MOST_WARPS // per_group, groups), 1)
         tiles = -(-tile.rows * tile.columns // 16)
-        self.slices = 1 if shape.groups > 1 else -(-tiles // min(_MOST_SUMS // 4 // self.blocks, 8))
+        self.rounds = -(-shape.taps * self.depth // 4)
+        # Where the filters take all of a block's warps, more sums let a weight meet more pixels.
+        is_one_slice = per_group <= _MOST_SLICED_WARPS < 2 * per_group
+        is_wide = is_one_slice and self.blocks == 4 and self.rounds <= _MOST_UNROLLED_ROUNDS
+        sums = _MOST_WIDE_SUMS if is_wide else _MOST_SUMS
+        self.slices = 1 if shape.groups > 1 else -(-tiles // min(sums // 4 // self.blocks, 8))
         self.warps, self.slabs = self.groups * per_group * self.slices, -(-groups // self.groups)
         self.tiles = -(-tiles // self.slices)
-        self.rounds = -(-shape.taps * self.depth // 4)
         self.height, self.width = z.taps * _span(y, tile.rows), _span(x, tile.columns)
         self.turns, self.pitch, residue = _spacing(shape, self.depth, self.groups)
         is_line = shape.groups == self.height == 1 and x.taps > 1

@@ -50,6 +50,10 @@ def test_few_kernels_take_all_of_it(name):
         "embedding",
         "softmax down columns",
         "open softmax",
+        "odd softmax",
+        "group norm",
+        "overlapping pool",
+        "pool of a slice",
     ]
 )
 def test_the_cuda_source_on_the_cpu(name):
@@ -94,6 +98,11 @@ def test_what_follows_an_empty_row_still_reads_its_operands(target):
     assert_same(*run(lambda x, b: op.sum(x, [1]) + b, target, x, b), b)
 
 
+def test_an_empty_window_sums_to_zero(target):
+    x = np.zeros((0, 8, 2), "float32")
+    assert_same(*run(lambda x: op.sum(x, [0, 2]), target, x), np.zeros(8, "float32"))
+
+
 def test_a_look_up_beside_other_parts_checks_only_its_own_indices():
     def body(table, rows):
         return op.concat([table, op.take(table, rows - relax.const(1, "int64"), 0)], 0)
@@ -123,6 +132,19 @@ def test_the_kernels_compile(name, arch, loads):
 def test_odd_runs_are_stored_in_vectors(name):
     (kernel,) = source_of(CASES[name].module(), "sm_90a").kernels.values()
     assert set(re.findall(r"st\.global\.(\w+)", compilers.ptx(kernel.source, "sm_90a"))) == {"v4"}
+
+
+@pytest.mark.parametrize("name", ["halving pool", "odd softmax"])
+def test_windows_and_odd_rows_are_read_in_vectors(name):
+    with as_if_large():
+        (kernel,) = source_of(CASES[name].module(), "sm_90a").kernels.values()
+    assert "ld.global.v4" in compilers.ptx(kernel.source, "sm_90a")
+
+
+@pytest.mark.parametrize(("length", "places"), [(1024, []), (32768, ["128"])])
+def test_only_a_large_block_fetches_for_a_later_one(length, places):
+    (kernel,) = source_of(module(nn.softmax, (2048, length)), "sm_90a").kernels.values()
+    assert re.findall(r"\+ (\d+) < Index\(2048\)\) byoc::prefetch", kernel.source) == places
 
 
 def test_layers_that_differ_in_the_sign_of_a_zero_share_no_kernel():

@@ -53,6 +53,7 @@ struct Block {
   static constexpr int kAcross = kColumns / (8 * kBlocks), kSlices = Config::kSlices;
   static constexpr int kThreads = kAcross * kSlices * 32, kPixels = Y::kCount * X::kCount;
   static constexpr int kTiles = (kPixels + 16 * kSlices - 1) / (16 * kSlices);  // of one warp
+  static constexpr bool kIsUnrolled = kRounds <= 9;
   // The rounds whose weights are on their way.
   static constexpr int kMostAhead = kBlocks > 3 ? 2 : 3;
   static constexpr int kAhead = kRounds < kMostAhead ? kRounds : kMostAhead;
@@ -117,6 +118,14 @@ struct Block {
     }
   }
 
+  // An MMA wants the words of two pixels in turn, so they must move to other registers. ptxas moves
+  // them again for each MMA, unless they come from an operation. It cannot tell that this one's
+  // operand is zero.
+  BYOC_DEVICE void move_once(Piece& piece) const {
+#pragma unroll
+    for (uint32_t& word : piece.words) word ^= p.channels >> 31;
+  }
+
   BYOC_DEVICE void multiply(const Weights (&weights)[kBlocks], int round) {
     const uint32_t piece = round * 4 + lane % 4, tap = piece / kPerTap;
     const uint32_t row = tap / X::kTaps, deep = Z::kTaps > 1 ? row / Y::kTaps : 0;
@@ -132,6 +141,7 @@ struct Block {
         const int at =
             pixel / X::kCount * Y::kStride * kLine + pixel % X::kCount * X::kStride * kPitch;
         if (kPieces % 4 == 0 || piece < kPieces) rows[half] = from[at];
+        if constexpr (kBlocks > 2 && kIsUnrolled) move_once(rows[half]);
       }
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {
@@ -225,7 +235,7 @@ struct Block {
     for (int round = 0; round < kAhead; ++round) load_weights(weights[round], round);
     load_pixels();
     __syncthreads();
-    constexpr int kUnrolled = kRounds > 9 ? 1 : 5;
+    constexpr int kUnrolled = kIsUnrolled ? 5 : 1;
 #pragma unroll kUnrolled
     for (int first = 0; first < kRounds; first += kAhead) {
 #pragma unroll
