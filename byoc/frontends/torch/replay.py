@@ -128,7 +128,9 @@ class _Graphs:
         for at, own in self._inputs.items():
             own.fill_(args[at]) if args[at].is_cpu else own.copy_(args[at])
         graph.replay()
-        if small:
+        if len(small) == 1:
+            results[self._small[0]].copy_(small[0])
+        elif small:
             torch._foreach_copy_([results[at] for at in self._small], small)
         return results
 
@@ -152,15 +154,22 @@ class Replayed:
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
+        # A step waits for this, so the usual case enters no context and makes no `Stream`.
+        if torch.is_grad_enabled() or torch._C._cuda_getDevice() != self._device.index:
+            with torch.cuda.device(self._device), torch.no_grad():
+                return self._run(args)
+        return self._run(args)
+
+    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
         if self._others is None:
             # A number on the CPU would be recorded with the value that it has now.
             self._weights = [at for at in self._weights if not args[at].is_cpu]
             self._others = sorted(set(range(len(args))).difference(self._weights))
-        with self._lock, torch.cuda.device(self._device), torch.no_grad():
+        with self._lock:
             if torch.cuda.is_current_stream_capturing() or is_watched():
                 return self.function(*args)
             others = [args[at] for at in (*self._others, *self._written)]
-            stream = torch.cuda.current_stream().cuda_stream
+            stream = torch._C._cuda_getCurrentRawStream(self._device.index)
             key = (stream, *(arg.shape if torch.is_tensor(arg) else arg for arg in others))
             if (graphs := self._by_shape.get(key)) is None:
                 # This also loads the kernels, which a capture must not.
