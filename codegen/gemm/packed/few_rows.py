@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...expr.sizes import ONE
 from ..launches import SM_COUNT
 from . import weights
 from .spec import PackedSpec
@@ -38,12 +39,15 @@ def blocking(spec: PackedSpec, tile_m: int, row_tiles: int) -> Blocking:
     def blocks_each(strips: int) -> int:
         return -(-Blocking(tile_m, strips).tiles(spec) * row_tiles // SM_COUNT)
 
-    strips = min(
-        range(gemm.products, _MOST_STRIPS + 1, gemm.products),
-        key=lambda strips: blocks_each(strips) * (strips + tile_m / _ROWS_AS_DEAR_AS_A_STRIP),
-    )
-    # Two tiles of rows beside many strips need twice the registers.
-    most_warps = 8 if tile_m > 8 and strips > 2 else 16
+    if gemm.m == ONE and weights.has_longest_runs(spec):
+        # One row is cheap to read again, and few strips leave registers for more warps.
+        strips, most_warps = gemm.products, 32
+    else:
+        strips = min(
+            range(gemm.products, _MOST_STRIPS + 1, gemm.products),
+            key=lambda strips: blocks_each(strips) * (strips + tile_m / _ROWS_AS_DEAR_AS_A_STRIP),
+        )
+        most_warps = 8 if tile_m > 8 and strips > 2 else 16
     room = min(most_warps // blocks_each(strips), gemm.k.factor // (4 * weights.run_length(spec)))
     warps = next(count for count in (16, 8, 4) if count <= max(room, 4))
-    return Blocking(tile_m, strips, warps, most_warps // warps)
+    return Blocking(tile_m, strips, warps, min(most_warps // warps, blocks_each(strips)))

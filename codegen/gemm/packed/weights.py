@@ -31,6 +31,11 @@ def run_length(spec: PackedSpec) -> int:
     return length
 
 
+def has_longest_runs(spec: PackedSpec) -> bool:
+    """Those are of light decoders alone."""
+    return run_length(spec) * spec.gemm.element_bytes == _LONGEST_RUN_BYTES
+
+
 def definitions(spec: PackedSpec) -> list[str]:
     length = run_length(spec)
     members = (_decoder(program, length, tuple(spec.packed))[1] for program in spec.decodes)
