@@ -26,7 +26,7 @@ def _best(problem: GemmSpec, tma: bool, is_picked: bool, gathers: bool) -> Choic
     # The model lets a short matrix load only its own rows, but here a tile loads all of its rows.
     kernels = kernels_for(problem, tma)
     if gathers and tma:
-        # Beside WGMMA, cp.async keeps up only if the tile is much wider than tall.
+        # cp.async is slower than the model's TMA, and wide tiles copy the rows less often.
         kernels = [k for k in kernels if 2 * k.tile_m <= k.tile_n * problem.products] or kernels
     tallest = max(2 * sizes[-1], min(kernel.tile_m for kernel in kernels))
     choices = [Choice(k, k.most_stages(problem)) for k in kernels if k.tile_m <= tallest]
