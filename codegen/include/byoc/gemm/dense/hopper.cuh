@@ -8,6 +8,7 @@
 //
 // What TMA cannot load of A, three more warps copy by cp.async, if the source has a
 //   Loader<TileM, Threads>(source, tile, thread)   with `load(source, smem, depth_tile)`
+// A source that has `kDecoders` fills the stages itself; see decoded/hopper.cuh.
 #pragma once
 
 #include "byoc/gemm/hopper/load.cuh"
