@@ -96,7 +96,7 @@ class Bounds:
 class Exemption:
     """A column of booleans: the queries whose scores the mask of that number leaves as they are."""
 
-    FIRST_FORMAT: ClassVar[int] = 2
+    FIRST_FORMAT: ClassVar[int] = 4
     mask: int
     view: View
 

@@ -124,6 +124,18 @@ _TEXT = {
     "mpnet": Model(
         "MPNetModel", _padded(16, 384), _padded(2, 32, **_TINY_TEXT), attention="eager"
     ),
+    "olmo2": Model(
+        "Olmo2ForCausalLM",
+        _tokens(2, 1024, num_hidden_layers=4),
+        _tokens(2, 32, **_TINY_TEXT),
+        torch.bfloat16, UNMASKED,
+    ),
+    "convbert": Model(
+        "ConvBertModel",
+        _padded(16, 384),
+        _padded(2, 32, **_TINY_TEXT, embedding_size=64),
+        attention="eager",
+    ),
 }  # fmt: skip
 
 _VISION = {
@@ -212,6 +224,12 @@ _VISION = {
         _images(2, 64, embed_dim=[32, 32, 64], num_heads=[1, 1, 2], depth=[1, 2, 3], num_labels=10),
         attention="eager",
     ),
+    "focalnet": Model(
+        "FocalNetForImageClassification",
+        _images(32, 224, num_labels=1000),
+        _images(2, 32, embed_dim=32, depths=[1, 1], num_labels=10),
+        attention="eager",
+    ),
 }  # fmt: skip
 
 _AUDIO = {
@@ -274,6 +292,11 @@ _AUDIO = {
         Variant({"input_features": (2, 40, 80)}, {"encoder_layers": 2, "conv_channels": 64}),
         attention="eager",
     ),
+    "moonshine": Model(
+        "models.moonshine.modeling_moonshine.MoonshineEncoder",
+        Variant({"input_values": (16, 160000)}),
+        Variant({"input_values": (2, 4000)}, {"encoder_num_hidden_layers": 2}),
+    ),
 }  # fmt: skip
 
 _VIDEO = {
@@ -300,6 +323,17 @@ _VIDEO = {
         Variant(
             {"pixel_values": (2, 4, 3, 32, 32)},
             {**_TINY, "num_frames": 4, "image_size": 32, "num_labels": 10},
+        ),
+    ),
+    "vjepa2": Model(
+        "VJEPA2ForVideoClassification",
+        Variant(
+            {"pixel_values_videos": (2, 16, 3, 256, 256)},
+            {"num_hidden_layers": 8, "num_labels": 174},
+        ),
+        Variant(
+            {"pixel_values_videos": (2, 4, 3, 32, 32)},
+            {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "crop_size": 32},
         ),
     ),
     "r3d": Model(
