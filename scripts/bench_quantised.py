@@ -17,7 +17,7 @@ from examples.models.quantised import Int4Linear, dequantised
 from scripts.lib.cold_timing import cold_microseconds
 
 SHAPES = ((14336, 4096), (4096, 14336), (4096, 4096), (13824, 5120))
-ROWS = (1, 16, 32, 33, 1024)
+ROWS = (1, 16, 64, 256, 1024)
 ROUNDS, COPIES = 5, 12
 TOLERANCE = 4e-3
 
