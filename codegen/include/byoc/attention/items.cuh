@@ -56,19 +56,20 @@ struct Item {
   // For the scores of the warp whose first query is `query`, in the tile that starts at `key`.
   BYOC_DEVICE void hide_unseen_keys(float (&scores)[T::kTileN / 2], const Params& p, int query,
                                     int key) const {
-    auto row = [&](int half) { return query + int(threadIdx.x % 32 / 4) + half * 8; };
-    auto end = [&](int half) {
-      return (kBounded ? bounds[1][half] : end_seen(p, row(half))) - key;
-    };
-    auto first = [&](int half) {
-      return (kBounded ? bounds[0][half] : first_seen(p, row(half))) - key;
-    };
     if constexpr (kBounded) {
+      const auto end = [&](int half) { return bounds[1][half] - key; };
+      const auto first = [&](int half) { return bounds[0][half] - key; };
       if (__any_sync(kWholeWarp, min(end(0), end(1)) < T::kTileN)) hide<true>(scores, end);
       if (__any_sync(kWholeWarp, max(first(0), first(1)) > 0)) hide<false>(scores, first);
     } else {
-      if (end_seen(p, query) - key < T::kTileN) hide<true>(scores, end);
-      if (kBanded && first_seen(p, query + kWarpRows - 1) > key) hide<false>(scores, first);
+      const auto end = [&](int row) { return end_seen(p, row) - key; };
+      const auto first = [&](int row) { return first_seen(p, row) - key; };
+      const int lane = threadIdx.x % 32;
+      auto by_half = [&](auto limit) {
+        return [=](int half) { return limit(query + lane / 4 + half * 8); };
+      };
+      if (end(query) < T::kTileN) hide<true>(scores, by_half(end));
+      if (kBanded && first(query + kWarpRows - 1) > 0) hide<false>(scores, by_half(first));
     }
   }
 
@@ -92,7 +93,7 @@ struct Item {
     }
   }
 
-  // Finding a head's bounds is a loop, which no load passes. So it comes first, and they all follow.
+  // Finding a head's bounds is a loop that no load may pass, so it comes before all of them.
   BYOC_DEVICE void narrow_to_bounds(const Params& p, int& first, int& end) {
     const int* heads[2];
 #pragma unroll
