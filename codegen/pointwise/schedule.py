@@ -279,6 +279,8 @@ def _odd_rows(program: Program, loops: Loops, streams: list[_Stream]) -> Schedul
     accesses = [loops.accesses[access] for access in sizes]
     if length.symbols or any(access.index != whole or access.guards for access in accesses):
         return None
+    if max(sizes.values()) > 2:  # wider elements move fast enough one by one
+        return None
     threads = _rounded_up(length.factor / min(_most_values(program), 32))
     rows = max(128 // threads, _VECTOR_BYTES // min(sizes.values()))
     fits = 0 < rows * length.factor * sum(sizes.values()) <= _MOST_STAGED_BYTES

@@ -78,9 +78,10 @@ class _Block:
         self.groups = max(min(wanted, _MOST_WARPS // per_group, groups), 1)
         tiles = -(-tile.rows * tile.columns // 16)
         self.rounds = -(-shape.taps * self.depth // 4)
-        # Where the filters take all of a block's warps, more sums let a weight meet more pixels.
-        is_one_slice = per_group <= _MOST_SLICED_WARPS < 2 * per_group
-        is_wide = is_one_slice and self.blocks == 4 and self.rounds <= _MOST_UNROLLED_ROUNDS
+        # More sums let a weight meet more pixels, but leave room for only two blocks. That pays
+        # where those have all their warps, and the longest unrolled sum.
+        is_full = per_group == _MOST_SLICED_WARPS and self.blocks == 4
+        is_wide = is_full and self.rounds == _MOST_UNROLLED_ROUNDS
         sums = _MOST_WIDE_SUMS if is_wide else _MOST_SUMS
         self.slices = 1 if shape.groups > 1 else -(-tiles // min(sums // 4 // self.blocks, 8))
         self.warps, self.slabs = self.groups * per_group * self.slices, -(-groups // self.groups)
