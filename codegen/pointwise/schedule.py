@@ -298,8 +298,11 @@ def _is_read_again(program: Program) -> bool:
     return len(program.numbers_of(*REDUCTIONS)) > 1 or program.stores_rows
 
 
-def _columns(program: Program, loops: Loops, lanes: list[Axis]) -> Schedule:
-    """Neighbouring threads have different rows, as in a pool, or a mean over an outer axis."""
+def _columns(program: Program, loops: Loops, lanes: list[Axis], size: int = 0) -> Schedule:
+    """Neighbouring threads have different rows, as in a pool, or a mean over an outer axis.
+
+    `size` is the bytes of an element of the lanes.
+    """
     items, columns = product(axis.extent for axis in loops.row), _count(loops.kept)
     length, most = (
         items.at(TYPICAL_SIZE),
@@ -308,7 +311,9 @@ def _columns(program: Program, loops: Loops, lanes: list[Axis]) -> Schedule:
     threads = min(_rounded_up(_BUSY_THREADS / columns), _rounded_up(length / 9))
     if _is_read_again(program):
         threads = max(threads, _rounded_up(length / most))  # so that the row is read once
-    neighbours = min(_rounded_up(columns), (8 if threads <= 64 else 4) if lanes else 16)
+    # Where the block has room, they cover a cache line.
+    is_narrow = not lanes or (threads <= 32 and size * _count(lanes) < _VECTOR_BYTES)
+    neighbours = min(_rounded_up(columns), 16 if is_narrow else 8 if threads <= 64 else 4)
     threads = min(threads, _MOST_THREADS // neighbours)
     held, is_long = _share(items, threads, most)
     kept_threads = max(neighbours, _THREADS // threads)
@@ -372,7 +377,7 @@ def schedule(program: Program) -> Schedule:
         is_short = _is_read_again(program) and _count(loops.row) <= _SHORT_COLUMN
         outer, lanes = _taken(loops, axis, min(width, _MOST_COLUMN_LANES // (1 + is_short)))
         loops.kept += outer
-        return _columns(program, loops, lanes)
+        return _columns(program, loops, lanes, streams[0].element_bytes)
     if width == 1 and (odd := _odd_rows(program, loops, streams)):
         return odd
     outer, lanes = _taken(loops, axis, width)
