@@ -93,6 +93,10 @@ class _Graphs:
         self._allocations = {at: numbers.get(results[at].data_ptr()) for at in self._large}
         self._recordings = _Recordings(shared=communicates)
 
+    def _empty(self, at: int) -> Any:
+        shape, strides, dtype = self._layouts[at]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+
     def _record(self, function: Callable[..., Any], args: Sequence[Any], results: list[Any]) -> Any:
         offered = {
             number: results[at].new_empty(0, dtype=torch.uint8).set_(results[at].untyped_storage())
@@ -114,10 +118,9 @@ class _Graphs:
 
     def replay(self, function: Callable[..., Any], args: Sequence[Any], weights: Any) -> Any:
         """None for addresses that are new, and may never come again."""
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            for shape, strides, dtype in self._layouts
-        ]
+        results: list[Any] = [None] * len(self._layouts)
+        for at in self._large:
+            results[at] = self._empty(at)
         in_place = [args[at] for at in weights]
         addresses = map(torch.Tensor.data_ptr, (*in_place, *(results[at] for at in self._large)))
         key = (frozen.dropped, *addresses)
@@ -128,9 +131,11 @@ class _Graphs:
         for at, own in self._inputs.items():
             own.fill_(args[at]) if args[at].is_cpu else own.copy_(args[at])
         graph.replay()
-        if len(small) == 1:
-            results[self._small[0]].copy_(small[0])
+        if len(small) == 1 and small[0].is_contiguous():
+            results[self._small[0]] = small[0].clone()
         elif small:
+            for at in self._small:
+                results[at] = self._empty(at)
             torch._foreach_copy_([results[at] for at in self._small], small)
         return results
 

@@ -41,7 +41,6 @@ class MaskTile : public OperandTile<Kind, Keys> {
   Element first_;
   bool exempt_[2] = {};  // this thread's two rows
   bool idle_ = false;    // all of the warp's rows are exempt, so nothing is copied
-  bool mixed_ = false;   // some are
 
  public:
   BYOC_DEVICE MaskTile(const OperandView& mask, uint8_t* smem) : Tile(mask, smem) {}
@@ -56,7 +55,6 @@ class MaskTile : public OperandTile<Kind, Keys> {
         exempt_[half] = exempt[query * p.exempt.row_stride];
       }
       idle_ = __all_sync(kWholeWarp, exempt_[0] & exempt_[1]);
-      mixed_ = __any_sync(kWholeWarp, exempt_[0] | exempt_[1]);
     }
     if (!idle_) Tile::fetch(p, item, row, key);
   }
@@ -84,17 +82,12 @@ class MaskTile : public OperandTile<Kind, Keys> {
   }
 
   BYOC_DEVICE void apply(float (&scores)[Keys / 2]) const {
-    if (!idle_) mixed_ ? apply_to<true>(scores) : apply_to<false>(scores);
-  }
-
- private:
-  template <bool Mixed>
-  BYOC_DEVICE void apply_to(float (&scores)[Keys / 2]) const {
+    if (idle_) return;
     const float fill = source_.fill;
 #pragma unroll
     for (int i = 0; i < Keys / 2; i += 2) {
       const Pair<Element> pair = Tile::pair(i);
-      if (Mixed && exempt_[i / 2 % 2]) continue;
+      if (exempt_[i / 2 % 2]) continue;
       scores[i] = masked_by<Kind>(pair.at[0], fill, scores[i]);
       scores[i + 1] = masked_by<Kind>(pair.at[1], fill, scores[i + 1]);
     }
