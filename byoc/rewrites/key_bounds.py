@@ -77,6 +77,9 @@ def _surveys(attention: Attention) -> Iterator[tuple[MaskUse, _Survey, int]]:
         heads = product(read.use.shape).over(product(shape))
         if not read.accesses or shape[-2:] != matrix or ONE in matrix or heads is None:
             continue
+        # Numbers that differ from head to head are a bias, which leaves no key plainly open.
+        if feed.fill is None and len(shape) > 2 and shape[-3] != ONE:
+            continue
         others = [other for other in reads if other is not read and other.accesses]
         biases: tuple[Node, ...] = ()
         if feed.fill == -math.inf:

@@ -182,6 +182,12 @@ def test_a_bias_is_not_surveyed_where_a_causal_mask_may_hide_its_largest_value()
     assert_close(got, interpret(mod, arrays, {"s": 12})[0])
 
 
+@pytest.mark.parametrize(("heads", "is_surveyed"), [(1, True), (4, False)])
+def test_a_bias_of_each_head_is_not_surveyed(heads, is_surveyed):
+    mod = module(op.nn.attention_bias, *[(16, 512, 4, 64)] * 3, (1, heads, 512, 512))
+    assert ("bounds" in byoc.explain(mod).regions[-1].problem) == is_surveyed
+
+
 def test_a_spec_without_variants_keeps_its_text():
     text = to_json(only_spec(module(op.nn.attention, *QKV)))
     assert text.startswith("[1,") and text.endswith('"guard":"none","tf32":false}}]')
