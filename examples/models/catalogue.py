@@ -136,6 +136,17 @@ _TEXT = {
         _padded(2, 32, **_TINY_TEXT, embedding_size=64),
         attention="eager",
     ),
+    "starcoder2": Model(
+        "Starcoder2ForCausalLM",
+        _tokens(2, 1024, num_hidden_layers=4),
+        _tokens(2, 32, **_TINY_TEXT),
+        torch.bfloat16, UNMASKED,
+    ),
+    "albert": Model(
+        "AlbertModel",
+        _padded(16, 384, **_layers(12, 768, 12, 3072)),
+        _padded(2, 32, **_TINY_TEXT, embedding_size=32),
+    ),
 }  # fmt: skip
 
 _VISION = {
@@ -230,6 +241,21 @@ _VISION = {
         _images(2, 32, embed_dim=32, depths=[1, 1], num_labels=10),
         attention="eager",
     ),
+    "pvtv2": Model(
+        "PvtV2ForImageClassification",
+        _images(32, 224, hidden_sizes=[64, 128, 320, 512], num_labels=1000),
+        _images(2, 64, depths=[1, 1, 1, 1], num_labels=10),
+        attention="eager",
+    ),
+    "swinv2": Model(
+        "Swinv2ForImageClassification",
+        _images(32, 256, image_size=256, window_size=8, num_labels=1000),
+        _images(
+            2, 32, image_size=32, embed_dim=32, depths=[2, 1], num_heads=[1, 2], window_size=4,
+            num_labels=10,
+        ),
+        attention="eager",
+    ),
 }  # fmt: skip
 
 _AUDIO = {
@@ -296,6 +322,11 @@ _AUDIO = {
         "models.moonshine.modeling_moonshine.MoonshineEncoder",
         Variant({"input_values": (16, 160000)}),
         Variant({"input_values": (2, 4000)}, {"encoder_num_hidden_layers": 2}),
+    ),
+    "sew": Model(
+        "SEWModel",
+        Variant({"input_values": (8, 160000)}),
+        Variant({"input_values": (2, 4000)}, {**_TINY, "num_conv_pos_embeddings": 16}),
     ),
 }  # fmt: skip
 
