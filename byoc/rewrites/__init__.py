@@ -17,6 +17,7 @@ from . import (
     padding,
     routing,
     simplify,
+    small_products,
     subpixel,
 )
 from .bodies import shared_graphs
@@ -30,6 +31,7 @@ _PASSES = (
     (batch_norm, {"matmul", *CONVOLUTIONS}),
     (routing, {"argsort"}),
     (experts, {"matmul"}),
+    (small_products, {"sum"}),
 )
 
 

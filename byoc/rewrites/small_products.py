@@ -1,0 +1,54 @@
+"""Spells a large batch of tiny matmuls as sums, since each would take a whole tile of the GEMM."""
+
+from contextlib import suppress
+from typing import Any
+
+from tvm import IRModule
+from tvm.relax import op
+
+from ..codegen.errors import Unsupported
+from ..codegen.expr.sizes import product
+from ..codegen.pointwise.schedule import TYPICAL_SIZE
+from ..patterns.attention.lowering import attention_at
+from ..patterns.graph.nodes import Graph, Node
+from .bodies import reference, rewrite_bodies, with_values
+
+_FLOATS = ("float16", "bfloat16", "float32")
+_MOST_TERMS, _FEWEST_MATRICES = 4096, 1024
+
+
+def _is_tiny(node: Node) -> bool:
+    left, right = (arg.shape or () for arg in node.args)
+    if min(len(left), len(right)) < 2 or any(n.dtype not in _FLOATS for n in (node, *node.args)):
+        return False
+    terms, matrices = product((left[-2], *right[-2:])), product(right[:-2]).at(TYPICAL_SIZE)
+    return not terms.symbols and 0 < terms.factor <= _MOST_TERMS and matrices >= _FEWEST_MATRICES
+
+
+def _in_attention(graph: Graph) -> set[Node]:
+    found = set[Node]()
+    for softmax in graph.by_op["nn.softmax"]:
+
+        def free(node: Node, segment: Any = softmax.segment) -> bool:
+            return node.index >= 0 and node.segment == segment
+
+        with suppress(Unsupported):
+            if attention := attention_at(softmax, free, free):
+                found.update(attention.region("").nodes)
+    return found
+
+
+def _as_sum(node: Node) -> Any:
+    left, right = (op.astype(reference(arg), "float32") for arg in node.args)
+    terms = op.multiply(op.expand_dims(left, -1), op.expand_dims(right, -3))
+    return op.astype(op.sum(terms, -2), node.dtype)
+
+
+def _in_body(graph: Graph) -> Any:
+    tiny = list(filter(_is_tiny, graph.by_op["matmul"]))
+    kept = _in_attention(graph) if tiny else ()
+    return with_values(graph, {node: _as_sum(node) for node in tiny if node not in kept})
+
+
+def rewrite(mod: IRModule) -> IRModule:
+    return rewrite_bodies(mod, _in_body)
