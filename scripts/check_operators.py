@@ -107,6 +107,16 @@ def _is_close(got: Any, wanted: Any, exact: Any) -> bool:
     return bool(close.all())
 
 
+def _names_its_values(x: Any, values: Any, indices: Any) -> bool:
+    """Of equal values, a top-k may take any."""
+    return any(
+        (indices < x.shape[axis]).all()
+        and torch.equal(x.gather(axis, indices), values)
+        and indices.sort(axis).values.diff(dim=axis).all()
+        for axis in range(x.ndim)
+    )
+
+
 def difference(sample: Sample, got: Any, wanted: Any) -> str | None:
     got, wanted = pytree.tree_leaves(got), pytree.tree_leaves(wanted)
     try:
@@ -123,6 +133,9 @@ def difference(sample: Sample, got: Any, wanted: Any) -> str | None:
             return f"it gives {a.dtype} {tuple(a.shape)}, not {b.dtype} {tuple(b.shape)}"
         elif "empty" in sample.label:
             continue  # its values are any
+        elif sample.label.startswith("topk") and number == 1 and a.ndim:
+            if not _names_its_values(sample.tensors()[0], *got):
+                return "its indices do not name its values, each once"
         elif not _is_close(a.to_dense(), b.to_dense(), exact[number] if exact else None):
             return f"the values of result {number} differ"
     return None

@@ -10,6 +10,7 @@ from tvm.relax import op
 
 import byoc
 from byoc.codegen.families import spec_from_json
+from byoc.codegen.gemm.packed import few_rows
 from byoc.codegen.gemm.packed.spec import PackedSpec
 from byoc.codegen.spec import to_json
 from byoc.codegen.toolchain import compilers
@@ -121,6 +122,15 @@ def check_form(name, m, k, dtype, target, sizes=({},)):
 )
 def test_regions_have_the_forms_of_dense_ones(name, m, k, dtype, target):
     assert not check_form(name, m, k, dtype, target).takes_many_rows
+
+
+@pytest.mark.parametrize(
+    ("name", "m", "strips", "dtype"),
+    [("shared", 11, 3, "float16"), ("gated", 3, 4, "bfloat16"), ("residual", 5, 4, "float32")],
+)
+def test_the_blocks_of_large_weights(monkeypatch, name, m, strips, dtype):
+    monkeypatch.setattr(few_rows, "blocking", lambda _, rows, __: few_rows.Blocking(rows, strips))
+    check_form(name, m, 672, dtype, "simulated")
 
 
 @pytest.mark.parametrize("target", ["cpu", GPU])
