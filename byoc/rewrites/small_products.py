@@ -11,6 +11,7 @@ from ..codegen.expr.sizes import product
 from ..codegen.pointwise.schedule import TYPICAL_SIZE
 from ..patterns.attention.lowering import attention_at
 from ..patterns.graph.nodes import Graph, Node
+from ..patterns.graph.views import VIEWS
 from .bodies import reference, rewrite_bodies, with_values
 
 _FLOATS = ("float16", "bfloat16", "float32")
@@ -23,6 +24,13 @@ def _is_tiny(node: Node) -> bool:
         return False
     terms, matrices = product((left[-2], *right[-2:])), product(right[:-2]).at(TYPICAL_SIZE)
     return not terms.symbols and 0 < terms.factor <= _MOST_TERMS and matrices >= _FEWEST_MATRICES
+
+
+def _is_of_experts(node: Node) -> bool:
+    weights = node.args[1]
+    while weights.op in VIEWS:
+        weights = weights.args[0]
+    return weights.op == "take" and weights.attrs.axis == 0
 
 
 def _in_attention(graph: Graph) -> set[Node]:
@@ -45,7 +53,7 @@ def _as_sum(node: Node) -> Any:
 
 
 def _in_body(graph: Graph) -> Any:
-    tiny = list(filter(_is_tiny, graph.by_op["matmul"]))
+    tiny = [node for node in graph.by_op["matmul"] if _is_tiny(node) and not _is_of_experts(node)]
     kept = _in_attention(graph) if tiny else ()
     return with_values(graph, {node: _as_sum(node) for node in tiny if node not in kept})
 

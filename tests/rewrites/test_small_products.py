@@ -5,6 +5,7 @@ from tvm.relax import op
 
 import byoc
 from tests.support.devices import both_targets
+from tests.support.experts import grouped
 from tests.support.graphs import module
 from tests.support.reference import assert_right_values
 
@@ -54,6 +55,11 @@ def test_short_attention_stays_attention():
         return op.matmul(op.nn.softmax(op.matmul(q, op.permute_dims(k, [0, 2, 1]))), v)
 
     assert patterns_of(module(body, *[(4096, 8, 64)] * 3)) == ["cutlass.attention"]
+
+
+def test_small_experts_stay_a_grouped_matmul():
+    mod = module(grouped, (2048, 16), (4, 8, 16), (4, "int32"))
+    assert patterns_of(mod) == ["cutlass.matmul_grouped"]
 
 
 def test_without_reducing_regions_it_stays_a_matmul(heavy_only):

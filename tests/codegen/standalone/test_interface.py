@@ -66,6 +66,8 @@ def every_family(image, filters, gamma, w, q, k, x, experts, ends, a, b):
         linear(x, let(packed.build(*map(relax.const, packed.arrays)))),
         op.reshape(grouped, [96, 64]),
         op.floor_mod(a, b),
+        op.topk(x, 2, ret_type="indices"),
+        op.argsort(op.clip(ends, 0, 63)),
     )
 
 
