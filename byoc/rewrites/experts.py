@@ -7,7 +7,7 @@ from tvm.relax import op
 
 from ..codegen.expr.sizes import ONE, Size
 from ..patterns.graph.nodes import Graph, Node
-from ..patterns.graph.views import RESHAPES, VIEWS
+from ..patterns.graph.views import RESHAPES, under_views
 from .bodies import rewrite_bodies
 from .replacing import Replacements
 
@@ -23,10 +23,7 @@ def _masked(node: Node) -> Node | None:
 def _is_grouped_product(node: Node) -> bool:
     while node.op in RESHAPES:
         node = node.args[0]
-    weights = node.args[1] if node.op == "matmul" else node
-    while weights.op in VIEWS:
-        weights = weights.args[0]
-    return node.op == "matmul" and weights.op == "take"
+    return node.op == "matmul" and under_views(node.args[1]).op == "take"
 
 
 def _cut_first(split: Node, edits: Replacements) -> None:

@@ -16,13 +16,12 @@ from tvm import IRModule, ir, relax, runtime
 from tvm.relax import op
 
 from ..codegen.attention.spec import EVERY_KEY, FEW_QUERIES, LARGEST_COUNT
-from ..codegen.errors import Unsupported
 from ..codegen.expr.dtypes import DTYPES
 from ..codegen.expr.sizes import ONE, ZERO, Shape, product
 from ..patterns.attention.bands import HIDING_FILL
 from ..patterns.attention.feeds import Feed, feeds
 from ..patterns.attention.forms import MaskUse
-from ..patterns.attention.lowering import Attention, attention_at
+from ..patterns.attention.lowering import Attention, fusable_attention
 from ..patterns.attention.masks import ReadMask
 from ..patterns.graph.nodes import Graph, Node
 from ..patterns.region import known_shape
@@ -134,20 +133,13 @@ def _lengths(anchor: Node) -> Shape:
 
 
 def _attention(anchor: Node) -> Attention | None:
-    def free(node: Node) -> bool:
-        return node.index >= 0 and node.segment == anchor.segment
-
     queries, keys = _lengths(anchor)
     if not keys.symbols and keys.factor < _FEWEST_KEYS:
         return None
     # The kernel for few queries surveys its masks itself.
     if not queries.symbols and queries.factor <= FEW_QUERIES:
         return None
-    try:
-        attention = attention_at(anchor, free, free)
-        return attention if attention and attention.region("") else None
-    except Unsupported:
-        return None
+    return fusable_attention(anchor)
 
 
 def _limited(use: MaskUse, survey: _Survey, within: Any, is_plain: Any) -> Any:

@@ -7,9 +7,9 @@ import numpy as np
 
 from ..patterns.graph.nodes import Graph, Node
 from ..patterns.graph.views import VIEWS
+from ..patterns.routing.users import INDICES
 
 _MOVES = VIEWS | {"strided_slice", "gather_elements", "flip", "repeat", "tile"}
-_TYPES = ("int32", "int64")
 # Each as `a < b`: whether its operands change places, and whether it is the opposite.
 _COMPARISONS = {
     "less": (False, False),
@@ -30,7 +30,7 @@ class Ranges:
     def __init__(self, graph: Graph) -> None:
         self._known: dict[Node, Range] = {}
         for node in graph.nodes:
-            if node.dtype in (*_TYPES, "bool"):
+            if node.dtype in (*INDICES, "bool"):
                 self._known[node] = self._inferred(node)
 
     def of(self, node: Node, user: Node) -> Range:
@@ -57,7 +57,7 @@ class Ranges:
             if (holds := self.decided(node)) is not None:
                 return args[1 if holds else 2]
             return Range(min(args[1].low, args[2].low), max(args[1].high, args[2].high))
-        return self._of_integers(node, args) if node.dtype in _TYPES else Range()
+        return self._of_integers(node, args) if node.dtype in INDICES else Range()
 
     @staticmethod
     def _of_integers(node: Node, args: list[Range]) -> Range:
@@ -65,7 +65,7 @@ class Ranges:
         if op == "argsort" and node.shape:
             size = node.shape[int(node.attrs.axis)]
             return Range(0, math.inf if size.symbols else size.factor - 1)
-        if op == "astype" and node.args[0].dtype in _TYPES:
+        if op == "astype" and node.args[0].dtype in INDICES:
             limits: np.iinfo = np.iinfo(str(node.dtype))
             fits = limits.min <= args[0].low and args[0].high <= limits.max
             return args[0] if fits or node.dtype == "int64" else Range()

@@ -1,17 +1,15 @@
 """Spells a large batch of tiny matmuls as sums, since each would take a whole tile of the GEMM."""
 
-from contextlib import suppress
 from typing import Any
 
 from tvm import IRModule
 from tvm.relax import op
 
-from ..codegen.errors import Unsupported
 from ..codegen.expr.sizes import product
 from ..codegen.pointwise.schedule import TYPICAL_SIZE
-from ..patterns.attention.lowering import attention_at
+from ..patterns.attention.lowering import fusable_attention
 from ..patterns.graph.nodes import Graph, Node
-from ..patterns.graph.views import VIEWS
+from ..patterns.graph.views import under_views
 from .bodies import reference, rewrite_bodies, with_values
 
 _FLOATS = ("float16", "bfloat16", "float32")
@@ -27,23 +25,13 @@ def _is_tiny(node: Node) -> bool:
 
 
 def _is_of_experts(node: Node) -> bool:
-    weights = node.args[1]
-    while weights.op in VIEWS:
-        weights = weights.args[0]
+    weights = under_views(node.args[1])
     return weights.op == "take" and weights.attrs.axis == 0
 
 
 def _in_attention(graph: Graph) -> set[Node]:
-    found = set[Node]()
-    for softmax in graph.by_op["nn.softmax"]:
-
-        def free(node: Node, segment: Any = softmax.segment) -> bool:
-            return node.index >= 0 and node.segment == segment
-
-        with suppress(Unsupported):
-            if attention := attention_at(softmax, free, free):
-                found.update(attention.region("").nodes)
-    return found
+    found = filter(None, map(fusable_attention, graph.by_op["nn.softmax"]))
+    return {node for attention in found for node in attention.region("").nodes}
 
 
 def _as_sum(node: Node) -> Any:

@@ -1,6 +1,6 @@
 """Writes the source of a top-k and of a counting sort."""
 
-from ..cpp import constants, epilogue_members, plain_kernel, struct
+from ..cpp import braces, constants, epilogue_members, plain_kernel, struct
 from ..expr.dtypes import DTYPES
 from ..family import Settings
 from ..source import RegionCode
@@ -37,7 +37,7 @@ def top_k(spec: TopKSpec, settings: Settings) -> RegionCode:
         "nullptr" if t is None else f"t{t}" for t in (spec.scores, spec.values, spec.indices)
     )
     return RegionCode(
-        [f"byoc::launch_top_k(call, {name}, {{{', '.join(tensors)}, {spec.rows}}});"],
+        [f"byoc::launch_top_k(call, {name}, {braces([*tensors, spec.rows])});"],
         _HOST_HEADER,
         [plain_kernel(name, f"{body}\nBYOC_TOP_K({name}, Config)\n", settings.arch)],
     )
@@ -78,7 +78,7 @@ def counting_sort(spec: CountingSortSpec, settings: Settings) -> RegionCode:
     arguments = f"call, {name}, t{spec.keys}, {spec.count}, {spec.bins}, results"
     return RegionCode(
         [
-            f"const void* results[] = {{{', '.join(f't{tensor}' for tensor in tensors)}}};",
+            f"const void* results[] = {braces(f't{tensor}' for tensor in tensors)};",
             f"byoc::launch_counting_sort({arguments});",
         ],
         _HOST_HEADER,

@@ -224,6 +224,19 @@ def attention_at(anchor: Node, free: Usable, usable: Usable) -> Attention | None
     return None
 
 
+def fusable_attention(anchor: Node) -> Attention | None:
+    """What the kernel would take at `anchor`, for a rewrite to ask before any region is claimed."""
+
+    def free(node: Node) -> bool:
+        return node.index >= 0 and node.segment == anchor.segment
+
+    try:
+        attention = attention_at(anchor, free, free)
+        return attention if attention and attention.region("") else None
+    except Unsupported:
+        return None
+
+
 def lower_attention(region: Region, table: TensorTable) -> AttentionSpec:
     usable = set(region.nodes).__contains__
     anchor = next(node for node in region.core if node.op in ANCHORS)

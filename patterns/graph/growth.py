@@ -12,7 +12,7 @@ from ..gemm.lowering import operand_modes
 from ..region import Lowering, Region, known_dtype, known_shape
 from .elementwise import ELEMENTWISE, check_step, data_args
 from .nodes import Node
-from .views import VIEWS, free_chains, layout_of
+from .views import VIEWS, free_chains, layout_of, under_views
 
 _MOST_STEPS = 96
 _MOST_SIDE_STEPS = 8
@@ -35,9 +35,7 @@ def _obstacle(user: Node, anchor: Node) -> str | None:
 
 def _only_widens(node: Node) -> bool:
     """Whether the next kernel would do the cast as it reads, so that half as much is stored."""
-    cast = node
-    while cast.op in VIEWS:
-        cast = cast.args[0]
+    cast = under_views(node)
     is_wider = cast.op == "astype" and is_narrow_float(str(cast.args[0].dtype))
     is_stored = node.escapes or any(user.op.startswith(_READ_AS_STORED) for user in node.users)
     return is_wider and node.dtype == "float32" and not is_stored

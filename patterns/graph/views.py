@@ -15,6 +15,12 @@ _FEEDERS = VIEWS | {"astype"}
 _LONGEST_CHAIN = 16
 
 
+def under_views(node: Node) -> Node:
+    while node.op in VIEWS:
+        node = node.args[0]
+    return node
+
+
 def chain_within(node: Node, inside: Container[Node]) -> list[Node]:
     """The views and casts of a region that lead to `node`, then the tensor under them."""
     chain = [node]
